@@ -1,0 +1,1 @@
+"""The batched model server. Never imports picker or workbench."""

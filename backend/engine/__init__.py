@@ -1,0 +1,1 @@
+"""Requests, KV blocks, the scheduler and the output processor. No tensors."""

@@ -1,0 +1,1 @@
+"""Runners: the torch model, and a timing model that needs no torch."""

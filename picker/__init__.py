@@ -1,0 +1,1 @@
+"""The endpoint picker. Never imports torch, backend or workbench."""

@@ -1,0 +1,1 @@
+"""Envoy's protocol: one request's state machine, and the transports that feed it."""

@@ -1,0 +1,1 @@
+"""What work costs on each endpoint, learnt from observed latencies."""

@@ -1,0 +1,1 @@
+"""The ledger of tokens in flight, and the prefix index."""

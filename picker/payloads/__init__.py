@@ -1,0 +1,1 @@
+"""Reading request bodies and response streams."""

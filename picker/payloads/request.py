@@ -1,0 +1,39 @@
+"""What routing needs to know about a request body."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Api(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+    EMBEDDINGS = "embeddings"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    OTHER = "other"
+
+
+class Segment(NamedTuple):
+    """A run of a prompt. Prompts that share a start on the pod share their leading bytes here."""
+
+    data: bytes  # UTF-8 text, token ids at four bytes each, or a digest that stands for an image
+    tokens: int | None = None  # None for text, whose size has to be estimated
+
+
+Prompt = tuple[Segment, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestPayload:
+    api: Api
+    prompts: tuple[Prompt, ...]  # at least one; several for a prompt list
+    model: str | None = None
+    stream: bool = False
+    max_output_tokens: int | None = None  # for each sample; 0 when the API generates nothing
+    samples: int = 1  # for each prompt
+    cache_salt: str = ""
+
+
+class MalformedBodyError(ValueError):
+    """The body of a known route is not JSON. The message names the place and never quotes the body."""

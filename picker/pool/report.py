@@ -1,0 +1,25 @@
+"""What a model server says about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class PodReport:
+    """One metrics page. None means that the page lacks the figure."""
+
+    waiting: int | None = None
+    running: int | None = None
+    kv_usage: float | None = None  # 0 to 1
+    kv_capacity_tokens: int | None = None
+    model_names: frozenset[str] = frozenset()  # from labels, so without aliases and adapters
+    running_adapters: frozenset[str] = frozenset()
+    waiting_adapters: frozenset[str] = frozenset()
+    max_adapters: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModels:
+    """One answer from /v1/models."""
+
+    names: frozenset[str]  # every name that the pod answers to
+    adapters: frozenset[str] = frozenset()  # those of them that are LoRA adapters

@@ -1,0 +1,1 @@
+"""Puts the picker and the backend together: the command line and what it runs."""

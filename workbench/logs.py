@@ -1,0 +1,66 @@
+"""Structured logs: one line a record, with whatever was passed as `extra` as its fields."""
+
+import functools
+import json
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from workbench.options import option
+
+_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if name not in _STANDARD_ATTRIBUTES}
+
+
+def _timestamp(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": _timestamp(record),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Values are quoted as JSON so that a client's text cannot forge a line or move the cursor.
+        fields = (f"{name}={json.dumps(value, default=str)}" for name, value in _fields(record).items())
+        line = " ".join([_timestamp(record), record.levelname.lower(), record.getMessage(), *fields])
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+def configure(level: str, log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    # Libraries stay at warning: their debug output can hold request bodies.
+    for package in ("picker", "backend", "workbench"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --log-level and --log-format, and applies them before the command runs."""
+
+    @option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+    @option("--log-format", type=click.Choice(["json", "text"]), default="json")
+    @functools.wraps(command)
+    def with_logs(log_level: str, log_format: str, **arguments: Any) -> None:
+        configure(log_level, log_format)
+        command(**arguments)
+
+    return with_logs
