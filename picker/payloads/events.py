@@ -1,0 +1,105 @@
+"""The few fields of a streamed event that tell of tokens, across all the APIs. The rest is skipped."""
+
+import json
+from typing import Any
+
+import msgspec
+
+
+class Delta(msgspec.Struct, gc=False):
+    role: Any = None
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    refusal: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+    audio: Any = None
+
+    def has_content(self) -> bool:
+        text = self.content or self.reasoning or self.reasoning_content or self.refusal
+        return bool(text or self.tool_calls or self.function_call or self.audio)
+
+
+class Logprobs(msgspec.Struct, gc=False):
+    content: list[msgspec.Raw] | None = None  # chat
+    tokens: list[msgspec.Raw] | None = None  # completions
+
+
+class Choice(msgspec.Struct, gc=False):
+    delta: Delta | None = None
+    text: Any = None
+    finish_reason: Any = None
+    token_ids: list[msgspec.Raw] | None = None
+    logprobs: Logprobs | None = None
+
+    def count_tokens(self, generating: bool) -> int:
+        listed = self.token_ids or (self.logprobs and (self.logprobs.content or self.logprobs.tokens))
+        if listed:
+            return len(listed)
+        delta = self.delta
+        if self.text or (delta is not None and delta.has_content()):
+            return 1
+        if not generating or self.finish_reason:
+            return 0
+        # An empty delta in mid-reply is a token held back: part of a character, or of a possible stop string.
+        return int(self.text is not None if delta is None else not delta.role)
+
+
+class Envelope(msgspec.Struct, gc=False):
+    usage: Any = None
+
+
+class Event(msgspec.Struct, gc=False):
+    choices: list[Choice] | None = None
+    usage: Any = None
+    error: Any = None
+    object: Any = None
+    # The Responses and Anthropic APIs:
+    type: str | None = None
+    delta: Any = None
+    logprobs: list[msgspec.Raw] | None = None
+    response: Envelope | str | None = None
+    message: Envelope | str | None = None
+
+    def count_tokens(self, generating: bool) -> int:
+        if self.choices:
+            tokens = 0
+            for choice in self.choices:
+                tokens += choice.count_tokens(generating)
+            return tokens
+        delta = self.delta
+        if self.type == "content_block_delta" and isinstance(delta, dict):
+            content = delta.get("text") or delta.get("thinking") or delta.get("partial_json")
+            held_back = generating and delta.get("type") not in ("signature_delta", "citations_delta")
+            return int(bool(content) or held_back)
+        if self.type is not None and self.type.endswith(".delta"):
+            return len(self.logprobs or ()) or int(bool(delta) or generating)
+        return 0
+
+    def is_error(self) -> bool:
+        return bool(self.error) or self.object == "error" or self.type in ("error", "response.failed")
+
+
+_decode = msgspec.json.Decoder(Event).decode
+
+
+def decode_event(data: bytes) -> Event | None:
+    """None for [DONE] and for anything else that is not an event of a known shape."""
+    if data == b"[DONE]":
+        return None
+    try:
+        return _decode(data)
+    except (msgspec.ValidationError, RecursionError):
+        return None
+    except ValueError:
+        return _decode_loosely(data)
+
+
+def _decode_loosely(data: bytes) -> Event | None:
+    """Servers do send -Infinity as a log probability, and half a character as a token."""
+    try:
+        document = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
+        return _decode(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None

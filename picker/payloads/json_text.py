@@ -1,0 +1,101 @@
+"""JSON as model servers accept it, at msgspec's speed.
+
+Model servers parse with Python's json module, which also takes a byte order mark, UTF-16, NaN and lone
+surrogates. msgspec refuses all of those, so each function here has a slower second try.
+"""
+
+import json
+from typing import Any, TypedDict
+
+import msgspec
+import numpy as np
+
+Body = bytes | bytearray
+
+# Decoding makes a Python object of every value. These bound that work, far above any real context window.
+MAX_CONTAINERS = 200_000
+MAX_VALUES = 2_000_000
+_COUNTING_STEP_BYTES = 1 << 18
+
+# Stand-ins of equal length for what msgspec refuses, so that offsets stay true. Harmless inside strings.
+_MASKS = ((b"NaN", b"0.0"), (b"Infinity", b"1.000000"), (b"\\ud", b"\\ue"), (b"\\uD", b"\\ue"))
+
+
+class _Settings(TypedDict, total=False):
+    model: msgspec.Raw
+    stream: msgspec.Raw
+    n: msgspec.Raw
+    max_tokens: msgspec.Raw
+    max_completion_tokens: msgspec.Raw
+    max_output_tokens: msgspec.Raw
+
+
+_decode = msgspec.json.Decoder().decode
+_decode_settings = msgspec.json.Decoder(_Settings).decode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def decode(text: Body) -> Any:
+    """Raises what json.loads raises: ValueError or RecursionError."""
+    try:
+        return _decode(text)
+    except ValueError:
+        return json.loads(text)
+
+
+def canonical(value: object) -> bytes:
+    """The same bytes for the same value, however it was spelt."""
+    try:
+        return _encode_sorted(value)
+    except ValueError:
+        return utf8(json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":")))
+
+
+def utf8(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def as_plain_utf8(text: Body) -> Body:
+    """Without a byte order mark, and converted if it was UTF-16 or UTF-32. Raises UnicodeDecodeError."""
+    encoding = json.detect_encoding(text)
+    return text if encoding == "utf-8" else utf8(text.decode(encoding, "surrogatepass"))
+
+
+def is_too_intricate(text: Body) -> bool:
+    """Whether decoding might pass the limits above. Punctuation inside strings is counted too."""
+    if len(text) <= MAX_CONTAINERS:
+        return False
+    octets = np.frombuffer(text, np.uint8)
+    containers = values = 0
+    for start in range(0, len(octets), _COUNTING_STEP_BYTES):
+        piece = octets[start : start + _COUNTING_STEP_BYTES]
+        containers += int(np.count_nonzero((piece | 0x20) == ord("{")))  # that bit turns "[" into "{"
+        values += int(np.count_nonzero(piece == ord(",")))
+    return containers > MAX_CONTAINERS or values > MAX_VALUES
+
+
+def locate_settings(text: Body) -> dict[str, slice]:
+    """Where the top-level model, stream and output limits lie in plain UTF-8, building nothing else.
+
+    Raises msgspec.DecodeError for bad syntax. Of a repeated key the last counts, as on a model server.
+    """
+    try:
+        return _locate(text)
+    except msgspec.DecodeError:
+        for spelling, mask in _MASKS:
+            text = text.replace(spelling, mask)
+        return _locate(text)
+
+
+def _locate(text: Body) -> dict[str, slice]:
+    try:
+        settings: dict[str, Any] = dict(_decode_settings(text))
+    except (msgspec.ValidationError, RecursionError, UnicodeDecodeError):
+        return {}
+    # A Raw is a view of the input, so its address tells its offset.
+    starts = {key: _address(raw) - _address(text) for key, raw in settings.items()}
+    return {key: slice(start, start + len(settings[key])) for key, start in starts.items()}
+
+
+def _address(buffer: Any) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data

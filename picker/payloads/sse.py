@@ -1,0 +1,67 @@
+"""Server-sent events, whatever way the transport cut them into chunks."""
+
+from typing import NamedTuple
+
+MAX_EVENT_BYTES = 512 * 1024
+
+
+class EventFields(NamedTuple):
+    name: bytes
+    data: bytes
+
+
+class EventSplitter:
+    """Cuts a stream at its blank lines, with every line end turned into LF.
+
+    An event over MAX_EVENT_BYTES may lose its start. It always comes out longer than that limit and with
+    its end intact, so that readers can treat it alike however it was cut.
+    """
+
+    __slots__ = ("_after_cr", "_newline", "_partial")
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._newline = b""  # a last LF, kept apart because it may be half of a blank line
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr or 13 in chunk:
+            chunk = self._with_plain_line_ends(chunk)
+        events = (self._newline + chunk).split(b"\n\n")
+        rest = events.pop()
+        if events and self._partial:
+            events[0] = b"".join((self._partial, events[0]))
+            self._partial.clear()
+        self._newline = b""
+        if rest:
+            self._keep(rest)
+        return events
+
+    def finish(self) -> list[bytes]:
+        """A last event that lacks its blank line."""
+        return self.feed(b"\n\n\n") if self._partial else []
+
+    def _with_plain_line_ends(self, chunk: bytes) -> bytes:
+        if not chunk:
+            return chunk
+        rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+        self._after_cr = chunk.endswith(b"\r")
+        return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _keep(self, rest: bytes) -> None:
+        if rest.endswith(b"\n"):
+            rest, self._newline = rest[:-1], b"\n"
+        self._partial += rest
+        if len(self._partial) > 2 * MAX_EVENT_BYTES:
+            self._partial = self._partial[-MAX_EVENT_BYTES - 1 :]
+
+
+def read_fields(event: bytes) -> EventFields:
+    name = b""
+    data = []
+    for line in event.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
+        if line.startswith(b"data:"):
+            data.append(line[5:])
+        elif line.startswith(b"event:"):
+            name = line[6:]
+    return EventFields(name.strip(), b"\n".join(data).strip())
