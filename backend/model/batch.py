@@ -1,0 +1,47 @@
+"""A step's chunks, flattened into one row for each token."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from backend.engine.step import Chunk
+from backend.model.attention import Attention
+from backend.model.device import upload
+from backend.model.kv_cache import KVCache
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # where each token's keys and values go
+    draw_rows: Tensor  # for each draw, in the plan's order, the row that it samples from
+    attention: dict[int | None, Attention]  # by window
+
+
+def flatten(chunks: Sequence[Chunk], cache: KVCache, windows: Iterable[int | None]) -> Batch:
+    # The order that Attention asks for, which makes each of its calls a run of adjacent rows.
+    order = sorted(range(len(chunks)), key=lambda i: (chunks[i].end - chunks[i].start > 1, -chunks[i].end))
+    token_ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    last_rows = [0] * len(chunks)
+    size = cache.block_size
+    for index in order:
+        chunk = chunks[index]
+        span = range(chunk.start, chunk.end)
+        token_ids += chunk.token_ids[chunk.start : chunk.end]
+        positions += span
+        slots += (chunk.block_ids[position // size] * size + position % size for position in span)
+        last_rows[index] = len(positions) - 1
+    draw_rows = [row for row, chunk in zip(last_rows, chunks, strict=True) for _ in chunk.draws]
+    device = cache.layers[0].device
+    ordered = [chunks[index] for index in order]
+    return Batch(
+        token_ids=upload(token_ids, device),
+        positions=upload(positions, device),
+        slots=upload(slots, device),
+        draw_rows=upload(draw_rows, device),
+        attention={window: Attention(ordered, window, cache) for window in set(windows)},
+    )

@@ -1,0 +1,31 @@
+"""How much processor and memory this process may use, counting its container's limits."""
+
+import os
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cpus(cgroup: Path = _CGROUP) -> int:
+    """Rounds a quota down: one throttled thread holds up all the others at every operator."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    version_1 = _numbers(cgroup / "cpu/cpu.cfs_quota_us") + _numbers(cgroup / "cpu/cpu.cfs_period_us")
+    match _numbers(cgroup / "cpu.max") or version_1:
+        case [quota, period]:
+            return max(1, min(cpus, quota // period))
+        case _:
+            return cpus
+
+
+def memory_limit_bytes(cgroup: Path = _CGROUP) -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return min([physical, *limits])
+
+
+def _numbers(path: Path) -> list[int]:
+    """Leaves out "max" and "-1", which both mean that there is no limit."""
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
+    except OSError:
+        return []

@@ -1,0 +1,55 @@
+"""The pool of key and value blocks on the device, and its swap space on the host."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backend.engine.step import BlockMove
+from backend.model.config import ModelConfig
+
+
+def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
+    return config.num_layers * 2 * config.num_kv_heads * config.head_dim * dtype.itemsize
+
+
+class KVCache:
+    """A token's slot is `block id * block_size + offset`, and holds its key heads, then its value heads.
+
+    Nothing is initialised, so that an unused page takes no memory. Attention must therefore read only
+    slots that the sequence has written: masking the others is not enough, since 0 * NaN is NaN.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        block_size: int,
+        num_blocks: int,
+        num_host_blocks: int = 0,
+    ) -> None:
+        self.block_size, self.num_blocks, self.num_host_blocks = block_size, num_blocks, num_host_blocks
+        block = (block_size, 2 * config.num_kv_heads, config.head_dim)
+        pool = torch.empty(config.num_layers, num_blocks, *block, dtype=dtype, device=device)
+        self.layers: Sequence[Tensor] = pool.flatten(1, 2).unbind()  # each [slots, 2 * kv_heads, head_dim]
+        self._blocks = pool.transpose(0, 1)
+        self._host_blocks = torch.empty(
+            num_host_blocks, config.num_layers, *block, dtype=dtype, pin_memory=device.type == "cuda"
+        )
+
+    def swap_out(self, moves: Sequence[BlockMove]) -> None:
+        _move(moves, self._blocks, self._host_blocks)
+
+    def swap_in(self, moves: Sequence[BlockMove]) -> None:
+        _move(moves, self._host_blocks, self._blocks)
+
+    def copy(self, moves: Sequence[BlockMove]) -> None:
+        _move(moves, self._blocks, self._blocks)
+
+
+def _move(moves: Sequence[BlockMove], sources: Tensor, targets: Tensor) -> None:
+    # No need to wait: only later work on the same stream ever reads a block.
+    for move in moves:
+        targets[move.target].copy_(sources[move.source], non_blocking=True)

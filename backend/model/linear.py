@@ -1,0 +1,46 @@
+"""Matrix products, through the fastest kernel that works on this machine."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+logger = logging.getLogger(__name__)
+
+Linear = Callable[[Tensor], Tensor]
+
+# oneDNN chooses a weight layout for an expected batch; this one serves one row and thousands.
+_PACKING_ROWS = 16
+
+
+def make_linear(weight: Tensor, bias: Tensor | None = None, *, shared: bool = False) -> Linear:
+    """A `shared` weight has another reader and is used in place: packing it would mean two copies."""
+    if weight.device.type != "cpu" or not onednn_works(weight.dtype):
+        return functools.partial(functional.linear, weight=weight, bias=bias)
+    return _onednn_linear(weight if shared else _pack(weight), bias)
+
+
+@functools.cache
+def onednn_works(dtype: torch.dtype) -> bool:
+    """Its operators are private to torch and missing from some builds, so try them before use."""
+    weight = (torch.arange(32 * 32) % 7).view(32, 32).to(dtype)
+    identity = torch.eye(32, dtype=dtype)
+    try:
+        products = [_onednn_linear(form, None)(identity) for form in (weight, _pack(weight))]
+    except (AttributeError, RuntimeError, TypeError) as error:
+        logger.info("oneDNN is unusable", extra={"dtype": str(dtype), "reason": str(error)})
+        return False
+    return all(torch.equal(product, weight.T) for product in products)
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKING_ROWS)
+    return packed
+
+
+def _onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda rows: product(rows, weight, bias, "none", [], "")

@@ -1,0 +1,103 @@
+"""The decoder that Llama, Mistral, Qwen2 and Qwen3 share."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from backend.model.batch import Batch
+from backend.model.config import ModelConfig
+from backend.model.kv_cache import KVCache
+from backend.model.linear import Linear, make_linear
+from backend.model.rope import Rope, Rotation
+from backend.model.weights import Weights
+
+# The MLP's activations are a step's largest tensors; a CPU gains nothing from more rows at once.
+CPU_MLP_ROWS = 512
+
+
+class Transformer:
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self.config = config
+        table = (config.vocab_size, config.hidden_size)
+        # The largest matrix goes first: while it is being packed there are two of it.
+        own_head = None if config.tied_embeddings else make_linear(weights.read("lm_head.weight", *table))
+        self._embeddings = weights.read("model.embed_tokens.weight", *table)
+        self._head = own_head or make_linear(self._embeddings, shared=True)
+        self._layers = [_Layer(config, weights, index) for index in range(config.num_layers)]
+        self._final_norm = weights.read("model.norm.weight", config.hidden_size)
+        self.device, self.dtype = self._embeddings.device, self._embeddings.dtype
+        self._rope = Rope(config.rope, config.head_dim, self.device)
+
+    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
+        """Writes the batch's keys and values to the cache. Returns one hidden state for each draw."""
+        hidden = self._embeddings.index_select(0, batch.token_ids)
+        rotation = self._rope.rotation(batch.positions, self.dtype)
+        *inner, (last, last_cache) = zip(self._layers, cache.layers, strict=True)
+        for layer, layer_cache in inner:
+            layer.mix_(hidden, layer.attend(hidden, batch, rotation, layer_cache))
+        attended = last.attend(hidden, batch, rotation, last_cache)
+        # The cache is complete, so from here on a row matters only if a token is drawn from it.
+        hidden = hidden.index_select(0, batch.draw_rows)
+        if len(hidden):
+            last.mix_(hidden, attended.index_select(0, batch.draw_rows))
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(_rms_norm(hidden, self._final_norm, self.config)).float()
+
+
+class _Layer:
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        self._config, self._window = config, config.windows[index]
+        layer = f"model.layers.{index}"
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        width, inner = config.hidden_size, config.intermediate_size
+        query_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        qkv = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
+        self._qkv = _fuse(weights, attention, width, qkv, config.qkv_bias)
+        self._output = _fuse(weights, attention, query_width, {"o_proj": width}, config.output_bias)
+        self._gate_up = _fuse(weights, mlp, width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
+        self._down = _fuse(weights, mlp, inner, {"down_proj": width}, config.mlp_bias)
+        self._attention_norm = weights.read(f"{layer}.input_layernorm.weight", width)
+        self._mlp_norm = weights.read(f"{layer}.post_attention_layernorm.weight", width)
+        self._head_scales = _read_head_scales(config, weights, attention) if config.qk_norm else None
+
+    def attend(self, hidden: Tensor, batch: Batch, rotation: Rotation, cache: Tensor) -> Tensor:
+        config = self._config
+        projected = self._qkv(_rms_norm(hidden, self._attention_norm, config))
+        heads = projected.view(hidden.shape[0], -1, config.head_dim)  # queries, keys, values
+        queries_and_keys = heads[:, : -config.num_kv_heads]
+        if self._head_scales is not None:
+            torch.mul(_rms_norm(queries_and_keys, None, config), self._head_scales, out=queries_and_keys)
+        rotation.apply_(queries_and_keys)
+        cache.index_copy_(0, batch.slots, heads[:, config.num_heads :])
+        queries = heads[:, : config.num_heads].view(hidden.shape[0], config.num_kv_heads, -1, config.head_dim)
+        return batch.attention[self._window](queries, cache)
+
+    def mix_(self, hidden: Tensor, attended: Tensor) -> None:
+        """Adds the attention's result and then the MLP's to `hidden`."""
+        hidden.add_(self._output(attended))
+        for rows in torch.split(hidden, CPU_MLP_ROWS) if hidden.is_cpu else (hidden,):
+            gate, up = self._gate_up(_rms_norm(rows, self._mlp_norm, self._config)).chunk(2, dim=1)
+            rows.add_(self._down(functional.silu(gate).mul_(up)))
+
+
+def _rms_norm(rows: Tensor, scale: Tensor | None, config: ModelConfig) -> Tensor:
+    return torch.rms_norm(rows, rows.shape[-1:], scale, config.norm_epsilon)
+
+
+def _fuse(weights: Weights, module: str, inputs: int, outputs: dict[str, int], has_bias: bool) -> Linear:
+    """One product in place of several projections of the same input, their outputs side by side."""
+
+    def stacked(kind: str, *columns: int) -> Tensor:
+        parts = [weights.read(f"{module}.{name}.{kind}", rows, *columns) for name, rows in outputs.items()]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    return make_linear(stacked("weight", inputs), stacked("bias") if has_bias else None)
+
+
+def _read_head_scales(config: ModelConfig, weights: Weights, module: str) -> Tensor:
+    """A row for each query head and each key head, so that one normalisation serves them all."""
+    queries = weights.read(f"{module}.q_norm.weight", config.head_dim).expand(config.num_heads, -1)
+    keys = weights.read(f"{module}.k_norm.weight", config.head_dim).expand(config.num_kv_heads, -1)
+    return torch.cat([queries, keys])
