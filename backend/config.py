@@ -1,0 +1,41 @@
+"""What the operator chose. Imports nothing heavy, so that the command line can read its defaults."""
+
+from dataclasses import dataclass
+
+SIMULATED_MODEL_NAME = "simulated"
+
+
+@dataclass(frozen=True, slots=True)
+class BackendConfig:
+    """None means that the value follows from the model, the device or the simulated pod."""
+
+    model: str
+    served_model_names: tuple[str, ...] = ()
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    drain_timeout_s: float = 25.0  # inside the 30 s that Kubernetes allows a pod by default
+
+    simulated: bool = False
+    simulated_speed: float = 1.0
+
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None
+
+    block_size: int = 16
+    num_blocks: int | None = None
+    kv_cache_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    swap_space_bytes: int = 0
+    prefix_caching: bool = True
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    max_num_queued_reqs: int = 4096
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The names that clients may ask for. The first labels the metrics."""
+        return self.served_model_names or (self.model,)

@@ -1,0 +1,122 @@
+"""Block tables: gives sequences their blocks, from the prefix cache, the host or the free pool."""
+
+from hashlib import sha256
+
+from backend.engine.blocks import BlockPool
+from backend.engine.sequence import Sequence
+from backend.engine.step import BlockMove, RunnerLimits, StepPlan
+
+
+class KVCache:
+    """A running sequence holds blocks for every token it knows, prompt and generated alike.
+
+    Free capacity is therefore just the pool's count, and a prefill never runs out half way.
+    """
+
+    def __init__(self, limits: RunnerLimits, *, prefix_caching: bool) -> None:
+        self._block_size = limits.block_size
+        self._prefix_caching = prefix_caching
+        self._pool = BlockPool(limits.num_blocks)
+        self._free_host_blocks = list(reversed(range(limits.num_host_blocks)))
+
+    @property
+    def num_free_blocks(self) -> int:
+        return self._pool.num_free
+
+    @property
+    def num_free_host_blocks(self) -> int:
+        return len(self._free_host_blocks)
+
+    def try_admit(self, sequence: Sequence, plan: StepPlan, spare_blocks: int) -> bool:
+        """Gives a waiting sequence all its blocks, if that leaves `spare_blocks` free."""
+        hits = self._find_prefix(sequence)
+        num_new = self._blocks_for(len(sequence.token_ids)) - len(hits)
+        if num_new + self._pool.count_idle(hits) + spare_blocks > self._pool.num_free:
+            return False
+        self._pool.hold(hits)  # first, or the allocations could evict them
+        fresh = [self._pool.allocate() for _ in range(num_new)]
+        plan.swap_in.extend(map(BlockMove, sequence.host_block_ids[len(hits) :], fresh))
+        self._release_host_blocks(sequence)
+        sequence.block_ids = hits + fresh
+        sequence.num_published_blocks = len(hits)
+        sequence.num_computed = max(sequence.num_computed, len(hits) * self._block_size)
+        return True
+
+    def try_extend(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Makes a running sequence's uncomputed positions writable. Changes nothing if it cannot."""
+        pool, block_ids = self._pool, sequence.block_ids
+        num_new = -(-len(sequence.token_ids) // self._block_size) - len(block_ids)
+        # Forked samples share the prompt's last, partial block until they write to it.
+        first = sequence.num_computed // self._block_size
+        must_copy = first < len(block_ids) and pool.is_shared(block_ids[first])
+        if not num_new and not must_copy:
+            return True
+        if num_new + must_copy > pool.num_free:
+            return False
+        if must_copy:
+            shared, block_ids[first] = block_ids[first], pool.allocate()
+            plan.copies.append(BlockMove(shared, block_ids[first]))
+            pool.release([shared])
+        block_ids.extend(pool.allocate() for _ in range(num_new))
+        return True
+
+    def mark_computed(self, sequence: Sequence, num_computed: int) -> None:
+        """Called after the step has run: no one may find a block before its contents exist."""
+        sequence.num_computed = num_computed
+        num_full = num_computed // self._block_size
+        if num_full > sequence.num_published_blocks and self._prefix_caching:
+            for index in range(sequence.num_published_blocks, num_full):
+                self._pool.publish(sequence.block_ids[index], self._block_hash(sequence, index))
+            sequence.num_published_blocks = num_full
+
+    def share(self, sibling: Sequence) -> None:
+        self._pool.hold(sibling.block_ids)
+
+    def evict(self, sequence: Sequence, plan: StepPlan) -> None:
+        """Takes a sequence off the device: to the host if there is room, else to be recomputed."""
+        computed = sequence.block_ids[: self._blocks_for(sequence.num_computed)]
+        if len(computed) <= len(self._free_host_blocks):
+            sequence.host_block_ids = [self._free_host_blocks.pop() for _ in computed]
+            plan.swap_out.extend(map(BlockMove, computed, sequence.host_block_ids))
+        else:
+            sequence.num_computed = 0
+        self._release_device_blocks(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._release_device_blocks(sequence)
+        self._release_host_blocks(sequence)
+
+    def _release_device_blocks(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.block_ids)
+        sequence.block_ids = []
+
+    def _release_host_blocks(self, sequence: Sequence) -> None:
+        self._free_host_blocks.extend(sequence.host_block_ids)
+        sequence.host_block_ids = []
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        hits: list[int] = []
+        if not self._prefix_caching:
+            return hits
+        # The last token is always computed, even if cached: the next one is drawn from its logits.
+        for index in range((len(sequence.token_ids) - 1) // self._block_size):
+            block_id = self._pool.find(self._block_hash(sequence, index))
+            if block_id is None:
+                break
+            hits.append(block_id)
+        return hits
+
+    def _block_hash(self, sequence: Sequence, index: int) -> bytes:
+        """Covers the salt and every token up to the block's end. Asked for in order.
+
+        Cryptographic, because a crafted collision would hand one client another's context.
+        """
+        hashes = sequence.block_hashes
+        if index == len(hashes):
+            parent = hashes[-1] if hashes else sha256(b"salt" + sequence.request.cache_salt.encode()).digest()
+            tokens = sequence.token_ids[index * self._block_size : (index + 1) * self._block_size]
+            hashes.append(sha256(b"\0" + parent + tokens.tobytes()).digest())
+        return hashes[index]

@@ -1,0 +1,158 @@
+"""The output processor: one pass over a step's batch for text, stopping, statistics and delivery."""
+
+from dataclasses import dataclass, field
+
+from backend.engine.request import Deliver, FinishReason, Output, Request
+from backend.engine.scheduler import Batch, Scheduler
+from backend.engine.sequence import Sequence, Status
+from backend.engine.stats import FinishedSample, IterationStats
+from backend.engine.step import Chunk, SampledToken
+from backend.engine.text import TextStream, Vocabulary
+
+
+@dataclass(slots=True)
+class _Sample:
+    text: TextStream
+    num_delivered: int = 0
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What a request's client has been told. Preemption never touches it."""
+
+    deliver: Deliver
+    unfinished: dict[int, _Sample]  # by sample index
+    sequences: list[Sequence] = field(default_factory=list)
+    scheduled_at: float | None = None
+    num_cached_tokens: int = 0
+    num_prompt_tokens_counted: int = 0
+
+
+class OutputProcessor:
+    """Alone decides that a sample has ended, so an abort and a last token cannot both end it."""
+
+    def __init__(self, scheduler: Scheduler, vocabulary: Vocabulary) -> None:
+        self._scheduler = scheduler
+        self._token_bytes = vocabulary.token_bytes
+        self._eos_ids = vocabulary.eos_ids
+        self._special_ids = vocabulary.special_ids
+        self._requests: dict[Request, _Progress] = {}
+        self._stats = IterationStats()
+
+    def add(self, sequence: Sequence, deliver: Deliver) -> None:
+        request = sequence.request
+        samples = {
+            index: _Sample(TextStream(request.stop.strings, include_stop=request.stop.include_stop_text))
+            for index in range(request.n)
+        }
+        self._requests[request] = _Progress(deliver, samples, [sequence])
+
+    def take_stats(self) -> IterationStats:
+        stats, self._stats = self._stats, IterationStats()
+        return stats
+
+    def process(self, batch: Batch, sampled: list[SampledToken], now: float) -> None:
+        self._stats.num_computed_tokens += batch.num_tokens
+        self._stats.num_preemptions += batch.num_preemptions
+        taken = 0
+        for sequence, chunk in zip(batch.sequences, batch.plan.chunks, strict=True):
+            first, taken = taken, taken + len(chunk.draws)
+            if sequence.status is Status.FINISHED:  # aborted while the step ran
+                continue
+            self._scheduler.mark_computed(sequence, chunk.end)
+            progress = self._requests[sequence.request]
+            if progress.num_prompt_tokens_counted < len(sequence.request.prompt):
+                self._count_prefill(progress, sequence.request, chunk, batch.scheduled_at)
+            if taken - first == 1:
+                self._emit(progress, sequence, sampled[first], now)
+            elif taken > first:
+                progress.sequences += self._scheduler.fork(sequence)
+                for forked, token in zip(progress.sequences, sampled[first:taken], strict=True):
+                    self._emit(progress, forked, token, now)
+
+    def abort(self, request: Request, now: float) -> None:
+        """Does nothing if the request has already ended."""
+        progress = self._requests.get(request)
+        if progress is None:
+            return
+        for sequence in progress.sequences:
+            self._scheduler.finish(sequence)
+        for index in list(progress.unfinished):
+            self._end_sample(progress, request, index, FinishReason.ABORT, now)
+            cached = progress.num_cached_tokens
+            progress.deliver(Output(index, None, "", None, FinishReason.ABORT, None, cached, now))
+
+    def _count_prefill(self, progress: _Progress, request: Request, chunk: Chunk, started_at: float) -> None:
+        if progress.scheduled_at is None:
+            # Only the first look-up counts: after a preemption a request finds its own blocks.
+            progress.scheduled_at = started_at
+            progress.num_cached_tokens = chunk.start
+            self._stats.num_cache_queries += len(request.prompt)
+            self._stats.num_cache_hits += chunk.start
+        newly_reached = max(0, chunk.end - progress.num_prompt_tokens_counted)
+        progress.num_prompt_tokens_counted += newly_reached
+        self._stats.num_prompt_tokens += newly_reached
+
+    def _emit(self, progress: _Progress, sequence: Sequence, token: SampledToken, now: float) -> None:
+        request, index, token_id = sequence.request, sequence.sample_index, token.token_id
+        sample = progress.unfinished[index]
+        sequence.token_ids.append(token_id)
+        self._count_token(sample, request, now)
+        text, reason, stop_reason = self._read_token(sample, request, token_id)
+        if reason is not None:
+            self._scheduler.finish(sequence)
+            self._end_sample(progress, request, index, reason, now)
+        progress.deliver(
+            Output(
+                index, token_id, text, token.logprobs, reason, stop_reason, progress.num_cached_tokens, now
+            )
+        )
+
+    def _count_token(self, sample: _Sample, request: Request, now: float) -> None:
+        stats = self._stats
+        stats.num_generated_tokens += 1
+        if sample.first_token_at is None:
+            sample.first_token_at = now
+            stats.first_token_latencies_s.append(now - request.arrived_at)
+        else:
+            stats.inter_token_latencies_s.append(now - sample.last_token_at)
+        sample.last_token_at = now
+        sample.num_delivered += 1
+
+    def _read_token(
+        self, sample: _Sample, request: Request, token_id: int
+    ) -> tuple[str, FinishReason | None, str | int | None]:
+        """Returns the text to send, and why the sample ends here if it does."""
+        rules = request.stop
+        is_eos = token_id in self._eos_ids and not rules.ignore_eos
+        stops = is_eos or token_id in rules.token_ids
+        last = stops or sample.num_delivered >= rules.max_tokens
+        hidden = (stops and not rules.include_stop_text) or (
+            request.skip_special_tokens and token_id in self._special_ids
+        )
+        text = sample.text.push(b"" if hidden else self._token_bytes(token_id), last)
+        if sample.text.matched_stop is not None:
+            return text, FinishReason.STOP, sample.text.matched_stop
+        if stops:
+            return text, FinishReason.STOP, None if is_eos else token_id
+        return text, FinishReason.LENGTH if last else None, None
+
+    def _end_sample(
+        self, progress: _Progress, request: Request, index: int, reason: FinishReason, now: float
+    ) -> None:
+        sample = progress.unfinished.pop(index)
+        if not progress.unfinished:
+            del self._requests[request]
+        self._stats.finished.append(
+            FinishedSample(
+                reason,
+                len(request.prompt),
+                sample.num_delivered,
+                request.arrived_at,
+                progress.scheduled_at,
+                sample.first_token_at,
+                now,
+            )
+        )

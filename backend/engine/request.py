@@ -1,0 +1,66 @@
+"""What goes into the engine and what comes out. Everything here is immutable."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+from backend.engine.step import SamplingParams, TokenLogprobs
+
+# Packed, so that a long prompt is copied and hashed without a Python object for each token.
+TokenIds: TypeAlias = "array[int]"
+TOKEN_TYPECODE = "q"
+
+
+@dataclass(frozen=True, slots=True)
+class StopRules:
+    max_tokens: int
+    strings: tuple[str, ...] = ()
+    token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    include_stop_text: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Request:
+    """One prompt and its `n` samples. Its identity is its handle: nothing else names it."""
+
+    prompt: TokenIds
+    stop: StopRules
+    arrived_at: float
+    sampling: SamplingParams = SamplingParams()  # noqa: RUF009 (frozen)
+    n: int = 1
+    seed: int | None = None
+    cache_salt: str = ""
+    skip_special_tokens: bool = True
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"
+
+
+class Output(NamedTuple):
+    """One generated token of one sample, or the notice that the sample was aborted."""
+
+    sample_index: int
+    token_id: int | None  # None only in the notice of an abort
+    text: str  # empty while a partial character or a possible stop string is held back
+    logprobs: TokenLogprobs | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the request's own stop string or token, if one ended it
+    num_cached_tokens: int  # of the prompt
+    created_at: float
+
+
+Deliver: TypeAlias = Callable[[Output], None]
+
+
+class RequestRefusedError(ValueError):
+    """The engine could never serve this request."""
+
+    def __init__(self, message: str, parameter: str) -> None:
+        super().__init__(message)
+        self.parameter = parameter

@@ -1,0 +1,53 @@
+"""One sample of a request, as the scheduler and the KV cache see it."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from backend.engine.request import Request, TokenIds
+from backend.engine.step import Draw
+
+
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """A request starts as one sequence, which forks into `n` once its prompt is computed."""
+
+    request: Request
+    sample_index: int
+    token_ids: TokenIds  # prompt, then generated; only ever appended to, also across preemptions
+    # One for each sample that the next token is drawn for, so its length is the seats this takes.
+    draws: tuple[Draw, ...]
+    status: Status = Status.WAITING
+    num_computed: int = 0  # leading tokens whose KV is held, on the device or the host
+
+    block_ids: list[int] = field(default_factory=list)
+    host_block_ids: list[int] = field(default_factory=list)  # only while swapped out
+    block_hashes: list[bytes] = field(default_factory=list)  # of leading full blocks, filled on demand
+    num_published_blocks: int = 0  # leading blocks already offered to the prefix cache
+
+    @classmethod
+    def start(cls, request: Request, seed: int) -> "Sequence":
+        draws = (Draw(request.sampling, (seed + i) % 2**64, len(request.prompt)) for i in range(request.n))
+        return cls(request, 0, request.prompt[:], tuple(draws))
+
+    def fork(self) -> list["Sequence"]:
+        """Splits off the other samples. They name the same blocks, which the caller must share."""
+        siblings = [
+            replace(
+                self,
+                sample_index=index,
+                token_ids=self.token_ids[:],
+                draws=(draw,),
+                block_ids=self.block_ids[:],
+                host_block_ids=[],
+                block_hashes=self.block_hashes[:],
+            )
+            for index, draw in enumerate(self.draws[1:], start=1)
+        ]
+        self.draws = self.draws[:1]
+        return siblings

@@ -1,0 +1,114 @@
+"""A runner with no model: it takes as long as a GPU would, and writes filler."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from backend.engine.step import Chunk, RunnerLimits, SampledToken, StepPlan, TokenLogprobs
+
+BYTES_PER_TOKEN = 4
+_FILLER_TEXT = (
+    b"the old fox ran far off and the big red dog sat all day but one shy owl saw how she got out "
+    b"for tea and jam "
+)
+# A token's id is its four bytes, so this text tokenises back to these ids.
+FILLER_IDS = tuple(
+    int.from_bytes(_FILLER_TEXT[at : at + BYTES_PER_TOKEN], "little")
+    for at in range(0, len(_FILLER_TEXT), BYTES_PER_TOKEN)
+)
+_DISTINCT_FILLER_IDS = tuple(dict.fromkeys(FILLER_IDS))
+
+# A runner that is further behind than this was stalled, and does not race to catch up.
+_MAX_LAG_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class SimulatedPod:
+    """The sizes of an 8B model on an H100."""
+
+    kv_tokens: int = 430_000
+    kv_bytes_per_token: int = 128 * 1024
+    max_num_batched_tokens: int = 8192
+    max_model_len: int = 262_144
+
+
+@dataclass(frozen=True, slots=True)
+class StepTiming:
+    """How long a step takes. The defaults come from the roofline of that pod, not from measurement."""
+
+    step_s: float = 6e-3
+    token_s: float = 28e-6
+    prefill_attention_s: float = 1e-9  # for each prefill token and each position before it
+    decode_attention_s: float = 48e-9  # for each token in a decoding sequence's context
+    speed: float = 1.0
+
+    def seconds(self, num_tokens: int, prefill_positions: float, decode_context_tokens: int) -> float:
+        """`prefill_positions` is the sum of the positions of the step's prefill tokens."""
+        return (
+            self.step_s
+            + self.token_s * num_tokens
+            + self.prefill_attention_s * prefill_positions
+            + self.decode_attention_s * decode_context_tokens
+        ) / self.speed
+
+    def seconds_for(self, chunks: Iterable[Chunk]) -> float:
+        num_tokens, prefill_positions, decode_context_tokens = 0, 0.0, 0
+        for _, start, end, _, draws in chunks:
+            num_tokens += end - start
+            if end - start == 1 and draws and end > draws[0].num_prompt_tokens:
+                decode_context_tokens += end
+            else:
+                prefill_positions += (end - start) * (start + end) / 2
+        return self.seconds(num_tokens, prefill_positions, decode_context_tokens)
+
+
+def sample_filler(plan: StepPlan) -> list[SampledToken]:
+    """The same words for every request, whatever its prompt or seed."""
+    sampled = []
+    for chunk in plan.chunks:
+        for params, _, num_prompt_tokens in chunk.draws:
+            token_id = FILLER_IDS[(chunk.end - num_prompt_tokens) % len(FILLER_IDS)]
+            logprobs = None if params.logprobs is None else _filler_logprobs(token_id, params.logprobs)
+            sampled.append(SampledToken(token_id, logprobs))
+    return sampled
+
+
+def _filler_logprobs(chosen: int, count: int) -> TokenLogprobs:
+    ranked = [chosen, *(other for other in _DISTINCT_FILLER_IDS if other != chosen)]
+    return TokenLogprobs(-0.5, tuple((other, -0.5 - rank) for rank, other in enumerate(ranked[:count])))
+
+
+class SimulatedRunner:
+    def __init__(
+        self,
+        limits: RunnerLimits,
+        timing: StepTiming,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.limits = limits
+        self._timing = timing
+        self._clock = clock
+        self._sleep = sleep
+        self._deadline = 0.0
+        self._previous_chunks: list[Chunk] = []
+
+    def execute(self, plan: StepPlan) -> list[SampledToken]:
+        now = self._clock()
+        # Back-to-back steps start where the last was due to end, so the engine's own time and late
+        # wake-ups are absorbed instead of added.
+        start = max(self._deadline, now - _MAX_LAG_S) if self._follows_previous_step(plan) else now
+        self._deadline = start + self._timing.seconds_for(plan.chunks)
+        self._previous_chunks = plan.chunks
+        sampled = sample_filler(plan)
+        self._sleep(max(0.0, self._deadline - self._clock()))
+        return sampled
+
+    def _follows_previous_step(self, plan: StepPlan) -> bool:
+        """Whether the oldest sequence was already running, so the engine cannot have been idle."""
+        return any(
+            oldest.token_ids is earlier.token_ids
+            for oldest in plan.chunks[:1]
+            for earlier in self._previous_chunks
+        )

@@ -1,0 +1,122 @@
+"""Turns the operator's choices into a runner and a tokenizer, real or simulated."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from backend.config import BackendConfig
+from backend.engine.limits import EngineLimits
+from backend.engine.step import Runner, RunnerLimits, SamplingParams
+from backend.errors import StartupError
+from backend.model.simulated import SimulatedPod, SimulatedRunner, StepTiming
+from backend.server.simulated_tokenizer import SimulatedTokenizer
+from backend.server.tokenizer import Tokenizer
+
+SIMULATED_REPLY_TOKENS = 64
+# A step cannot be interrupted, and a CPU needs about a second for this many even on a small model.
+_CPU_BATCHED_TOKENS = 512
+_GPU_BATCHED_TOKENS = 8192
+_CHECKPOINT_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    runner: Runner
+    tokenizer: Tokenizer
+    limits: EngineLimits
+    default_sampling: SamplingParams
+    default_max_tokens: int | None  # None runs to the end of the context
+
+
+def load_model(config: BackendConfig) -> LoadedModel:
+    """Call it on the thread that will run the model. Raises StartupError."""
+    model = _load_simulated(config) if config.simulated else _load_checkpoint(config)
+    if config.max_model_len is not None and config.max_model_len > model.limits.max_model_len:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is more than the {model.limits.max_model_len} tokens "
+            "that fit: lower it, or enlarge the KV cache"
+        )
+    return model
+
+
+def _load_simulated(config: BackendConfig) -> LoadedModel:
+    pod = SimulatedPod()
+    block_bytes = pod.kv_bytes_per_token * config.block_size
+    cache_bytes = config.kv_cache_bytes or pod.kv_tokens * pod.kv_bytes_per_token
+    sizes = RunnerLimits(
+        block_size=config.block_size,
+        num_blocks=config.num_blocks or cache_bytes // block_bytes,
+        num_host_blocks=config.swap_space_bytes // block_bytes,
+        max_model_len=config.max_model_len or pod.max_model_len,
+        vocab_size=2**63,
+    )
+    if sizes.num_blocks == 0:
+        raise StartupError(f"the KV cache is smaller than one block of {block_bytes} bytes")
+    batched_tokens = config.max_num_batched_tokens or pod.max_num_batched_tokens
+    return LoadedModel(
+        SimulatedRunner(sizes, StepTiming(speed=config.simulated_speed)),
+        SimulatedTokenizer(),
+        EngineLimits(sizes, config.max_num_seqs, batched_tokens),
+        SamplingParams(),
+        SIMULATED_REPLY_TOKENS,
+    )
+
+
+def _load_checkpoint(config: BackendConfig) -> LoadedModel:
+    # Imported here, and in this order: a simulated pod needs none of them, and a mistyped model
+    # name is reported without waiting for torch.
+    from backend.model.checkpoint import resolve_checkpoint
+
+    folder = resolve_checkpoint(config.model)
+
+    import torch
+
+    from backend.model.runner import load_runner
+    from backend.server.checkpoint_tokenizer import CheckpointTokenizer
+
+    on_gpu = config.device.startswith("cuda") or (config.device == "auto" and torch.cuda.is_available())
+    batched_tokens = config.max_num_batched_tokens or (_GPU_BATCHED_TOKENS if on_gpu else _CPU_BATCHED_TOKENS)
+    runner = load_runner(
+        folder,
+        device=config.device,
+        dtype=config.dtype,
+        block_size=config.block_size,
+        num_blocks=config.num_blocks,
+        max_model_len=config.max_model_len,
+        max_num_batched_tokens=batched_tokens,
+        max_num_seqs=config.max_num_seqs,
+        swap_space_bytes=config.swap_space_bytes,
+        gpu_memory_utilization=config.gpu_memory_utilization,
+        kv_cache_bytes=config.kv_cache_bytes,
+        threads=config.threads,
+    )
+    generation = _read_settings(folder / "generation_config.json")
+    eos_ids = _eos_ids(generation) or _eos_ids(_read_settings(folder / "config.json"))
+    sampling = {
+        name: generation[name] for name in _CHECKPOINT_SAMPLING_FIELDS if generation.get(name) is not None
+    }
+    return LoadedModel(
+        runner,
+        CheckpointTokenizer(folder, eos_ids),
+        EngineLimits(runner.limits, config.max_num_seqs, batched_tokens),
+        replace(SamplingParams(), **sampling),
+        generation.get("max_new_tokens"),
+    )
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return settings
+
+
+def _eos_ids(settings: dict[str, Any]) -> list[int]:
+    ids = settings.get("eos_token_id")
+    return [ids] if isinstance(ids, int) else ids or []

@@ -1,0 +1,179 @@
+"""Outputs to OpenAI's reply shapes, whole or as server-sent events."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+
+from backend.engine.request import Output, Request
+from backend.engine.text import Vocabulary
+from backend.server.schema import GenerationBody, StreamOptions
+
+Json = dict[str, Any]
+
+DONE_EVENT = b"data: [DONE]\n\n"
+_LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+
+def event(payload: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+
+
+class Reply(ABC):
+    """Choice `i * n + j` is sample `j` of prompt `i`."""
+
+    _ID_PREFIX: ClassVar[str]
+    _WHOLE_OBJECT: ClassVar[str]
+    _EVENT_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, body: GenerationBody, model_name: str, requests: list[Request], vocabulary: Vocabulary
+    ) -> None:
+        self.is_stream = bool(body.stream)
+        options = body.stream_options or StreamOptions()
+        self._usage_at_end = bool(options.include_usage)
+        self._usage_in_every_event = self._usage_at_end and bool(options.continuous_usage_stats)
+        self._return_token_ids = bool(body.return_token_ids)
+        self._requests = requests
+        self._n = requests[0].n
+        self._vocabulary = vocabulary
+        self._envelope = {
+            "id": f"{self._ID_PREFIX}-{secrets.token_hex(8)}",
+            "object": self._EVENT_OBJECT if self.is_stream else self._WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._num_generated = [0] * (len(requests) * self._n)
+        self._num_cached = [0] * len(requests)
+
+    def whole(self, outputs: list[tuple[int, Output]]) -> Json:
+        by_choice: list[list[Output]] = [[] for _ in self._num_generated]
+        for index, output in outputs:
+            self._count(index, output)
+            by_choice[index].append(output)
+        choices = [self._choice(index, each) for index, each in enumerate(by_choice)]
+        return {**self._envelope, "choices": choices, "usage": self._total_usage()}
+
+    def token_event(self, index: int, output: Output) -> bytes:
+        """Exactly one event for a token, even when its text is held back: routers count them."""
+        opening = self._opening_event(index) if self._num_generated[index] == 0 else b""
+        self._count(index, output)
+        return opening + self._event(index, self._choice(index, [output]))
+
+    def closing_events(self) -> bytes:
+        if not self._usage_at_end:
+            return DONE_EVENT
+        return event({**self._envelope, "choices": [], "usage": self._total_usage()}) + DONE_EVENT
+
+    @abstractmethod
+    def _content(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, outputs: list[Output]) -> Json: ...
+
+    def _opening_event(self, index: int) -> bytes:
+        return b""
+
+    def _count(self, index: int, output: Output) -> None:
+        self._num_generated[index] += 1
+        self._num_cached[index // self._n] = output.num_cached_tokens
+
+    def _choice(self, index: int, outputs: list[Output]) -> Json:
+        last = outputs[-1]
+        choice = {
+            "index": index,
+            **self._content("".join([output.text for output in outputs])),
+            "logprobs": None if last.logprobs is None else self._logprobs(index, outputs),
+            "finish_reason": last.finish_reason,
+            "stop_reason": last.stop_reason,
+        }
+        if self._return_token_ids:
+            choice["token_ids"] = [output.token_id for output in outputs]
+        return choice
+
+    def _event(self, index: int, choice: Json) -> bytes:
+        payload = {**self._envelope, "choices": [choice]}
+        if self._usage_in_every_event:
+            prompt = index // self._n
+            num_prompt = len(self._requests[prompt].prompt)
+            payload["usage"] = _usage(num_prompt, self._num_generated[index], self._num_cached[prompt])
+        return event(payload)
+
+    def _total_usage(self) -> Json:
+        num_prompt = sum(len(request.prompt) for request in self._requests)
+        return _usage(num_prompt, sum(self._num_generated), sum(self._num_cached))
+
+    def _describe(self, token_id: int, logprob: float) -> Json:
+        data = self._vocabulary.token_bytes(token_id)
+        return {
+            "token": data.decode(errors="replace"),
+            "logprob": max(logprob, _LOWEST_LOGPROB),
+            "bytes": list(data),
+        }
+
+    def _scored_tokens(self, outputs: list[Output]) -> list[Json]:
+        return [
+            self._describe(output.token_id, output.logprobs.chosen)
+            | {"top_logprobs": [self._describe(*alternative) for alternative in output.logprobs.top]}
+            for output in outputs
+            if output.token_id is not None and output.logprobs is not None
+        ]
+
+
+def _usage(num_prompt: int, num_generated: int, num_cached: int) -> Json:
+    return {
+        "prompt_tokens": num_prompt,
+        "total_tokens": num_prompt + num_generated,
+        "completion_tokens": num_generated,
+        "prompt_tokens_details": {"cached_tokens": num_cached},
+    }
+
+
+class ChatReply(Reply):
+    _ID_PREFIX = "chatcmpl"
+    _WHOLE_OBJECT = "chat.completion"
+    _EVENT_OBJECT = "chat.completion.chunk"
+
+    def _content(self, text: str) -> Json:
+        if self.is_stream:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _logprobs(self, index: int, outputs: list[Output]) -> Json:
+        return {"content": self._scored_tokens(outputs)}
+
+    def _opening_event(self, index: int) -> bytes:
+        delta = {"role": "assistant", "content": ""}
+        return self._event(index, {"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+
+
+class CompletionReply(Reply):
+    _ID_PREFIX = "cmpl"
+    _WHOLE_OBJECT = _EVENT_OBJECT = "text_completion"
+
+    def __init__(
+        self, body: GenerationBody, model_name: str, requests: list[Request], vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(body, model_name, requests, vocabulary)
+        self._text_offsets: dict[int, int] = {}
+
+    def _content(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, index: int, outputs: list[Output]) -> Json:
+        scored = self._scored_tokens(outputs)
+        offsets = [self._text_offsets.get(index, 0)]
+        for token in scored:
+            offsets.append(offsets[-1] + len(token["token"]))
+        self._text_offsets[index] = offsets.pop()
+        return {
+            "text_offset": offsets,
+            "token_logprobs": [token["logprob"] for token in scored],
+            "tokens": [token["token"] for token in scored],
+            "top_logprobs": [
+                {each["token"]: each["logprob"] for each in (*token["top_logprobs"], token)}
+                for token in scored
+            ],
+        }

@@ -1,0 +1,94 @@
+"""From a body's options to the engine's requests, one for each prompt."""
+
+from dataclasses import replace
+
+from backend.engine.request import Request, RequestRefusedError, StopRules, TokenIds
+from backend.engine.step import SamplingParams
+from backend.server.errors import ApiError
+from backend.server.loading import LoadedModel
+from backend.server.prompts import chat_prompts, completion_prompts
+from backend.server.schema import ChatBody, CompletionBody, GenerationBody, refuse_unsupported
+
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+# Dividing logits by less than this can overflow, and picks the likeliest token anyway.
+_GREEDY_BELOW_TEMPERATURE = 1e-5
+
+
+def completion_requests(body: CompletionBody, model: LoadedModel, arrived_at: float) -> list[Request]:
+    _check_options(body)
+    sampling = _sampling(body, body.logprobs, model)
+    prompts = completion_prompts(body, model)
+    return [_request(prompt, body, body.max_tokens, sampling, model, arrived_at) for prompt in prompts]
+
+
+def chat_requests(body: ChatBody, model: LoadedModel, arrived_at: float) -> list[Request]:
+    _check_options(body)
+    tool_choice = body.tool_choice or "auto"
+    if tool_choice != "none" and (body.tools or tool_choice != "auto"):
+        raise ApiError(400, 'This server does not call tools: set tool_choice to "none".', "tool_choice")
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
+    sampling = _sampling(body, (body.top_logprobs or 0) if body.logprobs else None, model)
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    return [
+        _request(prompt, body, max_tokens, sampling, model, arrived_at)
+        for prompt in chat_prompts(body, model)
+    ]
+
+
+def _check_options(body: GenerationBody) -> None:
+    refuse_unsupported(body)
+    if body.stream_options is not None and not body.stream:
+        raise ApiError(400, "stream_options needs stream=true.", "stream_options")
+
+
+def _sampling(body: GenerationBody, logprobs: int | None, model: LoadedModel) -> SamplingParams:
+    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+    params = replace(model.default_sampling, **given)
+    return replace(
+        params,
+        temperature=params.temperature if params.temperature >= _GREEDY_BELOW_TEMPERATURE else 0.0,
+        top_k=params.top_k if 0 < params.top_k < model.limits.runner.vocab_size else 0,
+        logprobs=logprobs,
+    )
+
+
+def _request(
+    prompt: TokenIds,
+    body: GenerationBody,
+    max_tokens: int | None,
+    sampling: SamplingParams,
+    model: LoadedModel,
+    arrived_at: float,
+) -> Request:
+    room = max(1, model.limits.max_model_len - len(prompt))
+    stop = StopRules(
+        max_tokens=max_tokens or min(room, model.default_max_tokens or room),
+        strings=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop or ()),
+        token_ids=frozenset(body.stop_token_ids or ()),
+        ignore_eos=body.ignore_eos,
+        include_stop_text=body.include_stop_str_in_output,
+    )
+    request = Request(
+        prompt,
+        stop,
+        arrived_at,
+        sampling,
+        body.n or 1,
+        body.seed,
+        body.cache_salt or "",
+        body.skip_special_tokens,
+    )
+    try:
+        model.limits.check(request)
+    except RequestRefusedError as error:
+        raise ApiError(400, str(error), error.parameter) from None
+    return request

@@ -1,0 +1,181 @@
+"""The HTTP API."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from backend.engine.request import Request
+from backend.server import metrics, prompts
+from backend.server.bodies import BodyReader
+from backend.server.errors import ApiError
+from backend.server.loading import LoadedModel
+from backend.server.replies import DONE_EVENT, ChatReply, CompletionReply, Json, Reply, event
+from backend.server.requests import chat_requests, completion_requests
+from backend.server.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody, refuse_unsupported
+from backend.server.service import EngineService, Generation
+
+logger = logging.getLogger(__name__)
+
+Body = TypeVar("Body", bound=GenerationBody)
+Result = TypeVar("Result")
+
+_PATHS_WITHOUT_KEY = ("/health", "/metrics")
+# Tokenising this much takes about as long as handing it to a thread.
+_INLINE_BODY_BYTES = 2048
+
+
+def build_app(service: EngineService) -> web.Application:
+    routes = _Routes(service)
+    app = web.Application(middlewares=[_report_errors, routes.authenticate])
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", routes.chat),
+            web.post("/v1/completions", routes.complete),
+            web.get("/v1/models", routes.models),
+            web.post("/tokenize", routes.tokenize),
+            web.get("/health", routes.health),
+            web.get("/metrics", routes.metrics),
+        ]
+    )
+    return app
+
+
+def _json(payload: Json, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(payload), status=status, content_type="application/json")
+
+
+@web.middleware
+async def _report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        failure = error
+    except web.HTTPException as error:
+        failure = ApiError(error.status, f"{error.reason}: {request.method} {request.path}")
+    except Exception:
+        logger.exception("a request failed", extra={"path": request.path})
+        failure = ApiError(500, "The server failed. Its log has the cause.")
+    return _json(failure.body(), failure.status)
+
+
+async def _prepare(request: web.Request, work: Callable[[], Result]) -> Result:
+    """Keeps long prompts off the event loop, which has streams to feed and probes to answer."""
+    return work() if request.content.total_bytes <= _INLINE_BODY_BYTES else await asyncio.to_thread(work)
+
+
+async def _stream(request: web.Request, reply: Reply, generation: Generation) -> web.StreamResponse:
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+    )
+    with suppress(ConnectionError):  # the client has gone
+        await response.prepare(request)
+        try:
+            async for outputs in generation:
+                await response.write(b"".join([reply.token_event(*each) for each in outputs]))
+            ending = reply.closing_events()
+        except ApiError as error:
+            ending = event(error.body()) + DONE_EVENT
+        await response.write_eof(ending)
+    return response
+
+
+class _Routes:
+    def __init__(self, service: EngineService) -> None:
+        self._service = service
+        self._config = service.config
+        self._bodies = BodyReader()
+        self._started_at = int(time.time())
+
+    @web.middleware
+    async def authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        key = self._config.api_key
+        if key is not None and request.path not in _PATHS_WITHOUT_KEY:
+            scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+            matches = hmac.compare_digest(offered.encode(errors="replace"), key.encode(errors="replace"))
+            if scheme.lower() != "bearer" or not matches:
+                raise ApiError(
+                    401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                )
+        return await handler(request)
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._respond(request, *await self._read(request, ChatBody, chat_requests, ChatReply))
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        return await self._respond(
+            request, *await self._read(request, CompletionBody, completion_requests, CompletionReply)
+        )
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        model = self._service.ready_model()
+        async with self._bodies.read(request, TokenizeBody) as body:
+            self._model_name(body.model)
+            refuse_unsupported(body)
+            ids = await _prepare(request, partial(prompts.tokenize, body, model))
+        pieces = (model.tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in ids)
+        return _json(
+            {
+                "count": len(ids),
+                "max_model_len": model.limits.max_model_len,
+                "tokens": ids.tolist(),
+                "token_strs": list(pieces) if body.return_token_strs else None,
+            }
+        )
+
+    async def models(self, request: web.Request) -> web.Response:
+        card = {
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "tokenway",
+            "root": self._config.model,
+            "parent": None,
+            "max_model_len": self._service.ready_model().limits.max_model_len,
+        }
+        return _json({"object": "list", "data": [{"id": name, **card} for name in self._config.model_names]})
+
+    async def health(self, request: web.Request) -> web.Response:
+        self._service.ready_model()
+        return web.Response()
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        page = self._service.metrics.render(self._service.load)
+        return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    def _model_name(self, asked: str | None) -> str:
+        names = self._config.model_names
+        if asked and asked not in names:
+            message = f"The model `{asked[:200]}` does not exist. This server has: {', '.join(names)}."
+            raise ApiError(404, message, "model")
+        return asked or names[0]
+
+    async def _read(
+        self,
+        request: web.Request,
+        shape: type[Body],
+        to_requests: Callable[[Body, LoadedModel, float], list[Request]],
+        reply_type: type[Reply],
+    ) -> tuple[list[Request], Reply]:
+        """Neither result refers to the body, so a large one is not kept while its request runs."""
+        model = self._service.ready_model()
+        async with self._bodies.read(request, shape) as body:
+            name = self._model_name(body.model)
+            requests = await _prepare(request, partial(to_requests, body, model, time.monotonic()))
+            return requests, reply_type(body, name, requests, model.tokenizer)
+
+    async def _respond(
+        self, request: web.Request, requests: list[Request], reply: Reply
+    ) -> web.StreamResponse:
+        # A disconnect cancels this handler, streaming or not, and leaving the block aborts the work.
+        with self._service.generate(requests) as generation:
+            if reply.is_stream:
+                return await _stream(request, reply, generation)
+            return _json(reply.whole([each async for outputs in generation for each in outputs]))

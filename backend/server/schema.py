@@ -1,0 +1,132 @@
+"""The request bodies. Unknown fields are ignored; known ones that we lack are refused by name."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from backend.server.errors import ApiError
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 256
+MAX_STOP_TOKEN_IDS = 1024
+
+_Count = Annotated[int, Meta(ge=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ContentPart(Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Message(Struct):
+    role: str
+    content: str | list[ContentPart | str] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class _Unsupported(Struct, kw_only=True):
+    """Options of OpenAI or vLLM that would change the answer if we ignored them."""
+
+    allowed_token_ids: Any = None
+    audio: Any = None
+    bad_words: Any = None
+    chat_template: Any = None
+    documents: Any = None
+    echo: Any = None
+    functions: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    logit_bias: Any = None
+    logits_processors: Any = None
+    min_tokens: Any = None
+    priority: Any = None
+    prompt_embeds: Any = None
+    prompt_logprobs: Any = None
+    return_tokens_as_token_ids: Any = None
+    structured_outputs: Any = None
+    suffix: Any = None
+    truncate_prompt_tokens: Any = None
+    use_beam_search: Any = None
+    best_of: int | None = None
+    modalities: list[str] | None = None
+    response_format: dict[str, Any] | None = None
+
+
+_HARMLESS_VALUES = {"best_of": 1, "modalities": ["text"], "response_format": {"type": "text"}}
+
+
+def refuse_unsupported(body: _Unsupported) -> None:
+    for name in _Unsupported.__struct_fields__:
+        value = getattr(body, name)
+        asked_for = value is not None if name == "prompt_logprobs" else bool(value)  # 0 asks for them
+        if asked_for and value != _HARMLESS_VALUES.get(name):
+            raise ApiError(400, f"This server does not support {name}.", name)
+
+
+class GenerationBody(_Unsupported, kw_only=True):
+    model: str | None = None
+    n: _Count | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKEN_IDS)] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    max_tokens: _Count | None = 16
+    logprobs: _NumLogprobs | None = None
+    add_special_tokens: bool = True
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: _NumLogprobs | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    add_special_tokens: bool = False  # the template writes them
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class TokenizeBody(_Unsupported, kw_only=True):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    return_token_strs: bool | None = None

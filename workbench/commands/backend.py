@@ -1,0 +1,116 @@
+"""tokenway backend"""
+
+import math
+import os
+from typing import Any
+
+import click
+
+from backend.config import SIMULATED_MODEL_NAME, BackendConfig
+from backend.errors import StartupError
+from workbench.logs import log_options
+from workbench.options import PORT, ByteSize, Duration, host_option, option, switch
+
+_DEFAULT = BackendConfig(model="")
+_COUNT = click.IntRange(min=1)
+_NAMES_FLAG = "--served-model-name"
+
+
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value!r} is not a finite number", param, ctx)
+        return number
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Takes vLLM's `--served-model-name a b`, which click cannot, by repeating the flag."""
+        spelled_out: list[str] = []
+        for argument in args:
+            if spelled_out[-2:-1] == [_NAMES_FLAG] and not argument.startswith("-"):
+                spelled_out.append(_NAMES_FLAG)
+            spelled_out.append(argument)
+        return super().parse_args(ctx, spelled_out)
+
+
+@click.command("backend", cls=_Command)
+@option("--model", help="Hub name or folder. With --simulated, any name, and optional.")
+@option(_NAMES_FLAG, "names", multiple=True, help="Names that clients may ask for.  [default: the model]")
+@host_option
+@option("--port", type=PORT, default=_DEFAULT.port, help="Port to listen on.")
+@option("--api-key", help="Require this bearer token, except on /health and /metrics.")
+@switch("--simulated", help="Run a timing model of an 8B model on an H100 in place of torch.")
+@option(
+    "--simulated-speed",
+    type=_Number(min=0.001),
+    default=_DEFAULT.simulated_speed,
+    help="Speed of the simulated pod; 0.5 is half.",
+)
+@option("--device", default=_DEFAULT.device, help="auto, cpu, cuda or cuda:N.")
+@option("--dtype", default=_DEFAULT.dtype, help="auto, float32, bfloat16 or float16.")
+@option("--threads", type=_COUNT, help="CPU threads for the model.")
+@option("--block-size", type=_COUNT, default=_DEFAULT.block_size, help="Tokens in a KV block.")
+@option("--num-gpu-blocks-override", "num_blocks", type=_COUNT, help="Size of the KV cache in blocks.")
+@option("--kv-cache-memory-bytes", "kv_cache_bytes", type=ByteSize(), help="Size of the KV cache, as in 2Gi.")
+@option(
+    "--gpu-memory-utilization",
+    type=_Number(0, 1, min_open=True),
+    default=_DEFAULT.gpu_memory_utilization,
+    help="Share of GPU memory to use, when the cache's size is not given.",
+)
+@option(
+    "--swap-space",
+    type=_Number(0, 4096),
+    default=_DEFAULT.swap_space_bytes / 2**30,
+    help="GiB of host memory for preempted requests; without it they are recomputed.",
+)
+@switch(
+    "--enable-prefix-caching",
+    "prefix_caching",
+    default=_DEFAULT.prefix_caching,
+    help="Reuse the KV blocks of earlier requests.",
+)
+@option("--max-model-len", type=_COUNT, help="Most tokens of prompt and output.  [default: all that fit]")
+@option("--max-num-seqs", type=_COUNT, default=_DEFAULT.max_num_seqs, help="Most sequences in a step.")
+@option("--max-num-batched-tokens", type=_COUNT, help="Most tokens in a step.  [default: 8192; 512 on a CPU]")
+@option(
+    "--max-num-queued-reqs",
+    type=_COUNT,
+    default=_DEFAULT.max_num_queued_reqs,
+    help="Most requests waiting; further ones get 429.",
+)
+@option(
+    "--drain-timeout",
+    "drain_timeout_s",
+    type=Duration(allow_zero=True),
+    default=f"{_DEFAULT.drain_timeout_s:g}s",
+    help="How long requests in flight get to finish after SIGTERM.",
+)
+@log_options
+def command(model: str | None, names: tuple[str, ...], swap_space: float, **settings: Any) -> None:
+    """Serve a model behind the OpenAI API, with continuous batching."""
+    if not model and not settings["simulated"]:
+        raise click.UsageError("give --model, or --simulated to run without one")
+    if settings["api_key"] == "":
+        raise click.UsageError("--api-key is empty")
+    split_names = (name.strip() for listed in names for name in listed.split(","))
+    config = BackendConfig(
+        model=model or SIMULATED_MODEL_NAME,
+        served_model_names=tuple(dict.fromkeys(filter(None, split_names))),
+        swap_space_bytes=int(swap_space * 2**30),
+        **settings,
+    )
+    if config.simulated:
+        # numpy's BLAS would start a spinning thread for each core, and a simulated pod never calls it.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+    from backend.server.serve import serve
+
+    try:
+        status = serve(config)
+    except StartupError as error:
+        raise click.ClickException(str(error)) from error
+    if status != 0:
+        raise click.ClickException("the engine died; the log above has the cause")
