@@ -1,9 +1,12 @@
-"""How much processor and memory this process may use, counting its container's limits."""
+"""This process's share of the machine: processors, threads and memory, within its container's limits."""
 
+import contextlib
+import ctypes
 import os
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OMP_PAUSE_SOFT = 1
 
 
 def usable_cpus(cgroup: Path = _CGROUP) -> int:
@@ -15,6 +18,16 @@ def usable_cpus(cgroup: Path = _CGROUP) -> int:
             return max(1, min(cpus, quota // period))
         case _:
             return cpus
+
+
+def release_worker_threads() -> None:
+    """Ends the calling thread's OpenMP workers; it gets new ones if it computes again.
+
+    Every thread that uses torch has its own. With more of them than processors, even idle ones, GNU
+    OpenMP sleeps between operators instead of spinning, and a small model's step takes half as long again.
+    """
+    with contextlib.suppress(AttributeError):  # torch was built with another thread pool
+        ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def memory_limit_bytes(cgroup: Path = _CGROUP) -> int:

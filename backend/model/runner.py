@@ -12,7 +12,7 @@ from backend.model import sampler, sizing
 from backend.model.batch import flatten
 from backend.model.config import read_config
 from backend.model.device import choose_device, choose_dtype
-from backend.model.host import usable_cpus
+from backend.model.host import release_worker_threads, usable_cpus
 from backend.model.kv_cache import KVCache, bytes_per_token
 from backend.model.transformer import Transformer
 from backend.model.weights import Weights
@@ -91,6 +91,7 @@ def load_runner(
         _rehearse(model, block_size, _dummy_step(block_size, min(longest, 16), num_tokens=16, num_seqs=2))
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit in memory: {str(error).splitlines()[0]}") from error
+    release_worker_threads()  # steps may well run on another thread
     logger.info(
         "model loaded",
         extra={
@@ -115,6 +116,9 @@ def _load_model(folder: Path, device_name: str, dtype_name: str, max_model_len: 
     dtype = choose_dtype(dtype_name, config.saved_dtype, device)
     if device.type == "cpu":
         sizing.check_host_fits(config, dtype)
+    else:
+        # cuDNN's attention builds a plan for each new shape, and ours change with every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return Transformer(config, Weights(folder, device, dtype))
 
 

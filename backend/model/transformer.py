@@ -7,12 +7,9 @@ from torch.nn import functional
 from backend.model.batch import Batch
 from backend.model.config import ModelConfig
 from backend.model.kv_cache import KVCache
-from backend.model.linear import Linear, make_linear
+from backend.model.linear import TILE_ROWS, Linear, make_linear
 from backend.model.rope import Rope, Rotation
 from backend.model.weights import Weights
-
-# The MLP's activations are a step's largest tensors; a CPU gains nothing from more rows at once.
-CPU_MLP_ROWS = 512
 
 
 class Transformer:
@@ -77,7 +74,8 @@ class _Layer:
     def mix_(self, hidden: Tensor, attended: Tensor) -> None:
         """Adds the attention's result and then the MLP's to `hidden`."""
         hidden.add_(self._output(attended))
-        for rows in torch.split(hidden, CPU_MLP_ROWS) if hidden.is_cpu else (hidden,):
+        # The MLP's activations are a step's largest tensors, and a CPU gains nothing from more at once.
+        for rows in torch.split(hidden, TILE_ROWS) if hidden.is_cpu else (hidden,):
             gate, up = self._gate_up(_rms_norm(rows, self._mlp_norm, self._config)).chunk(2, dim=1)
             rows.add_(self._down(functional.silu(gate).mul_(up)))
 
