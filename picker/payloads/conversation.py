@@ -16,6 +16,9 @@ AUDIO_TOKENS = 768
 VIDEO_TOKENS = 8192
 FILE_TOKENS = 4096
 MAX_UNKNOWN_PART_BYTES = 16 * 1024  # a larger part of an unknown kind is taken for an encoded file
+# Past these, what is left is taken as plain JSON text, which costs no Python per entry.
+MAX_MESSAGES = 8192
+MAX_PARTS = 16384
 
 _MEDIA_TOKENS = {
     **dict.fromkeys(("image", "image_url", "input_image", "image_embeds"), IMAGE_TOKENS),
@@ -37,27 +40,31 @@ _UNSEEN_KINDS = frozenset({"redacted_thinking"})
 _BILLING_NOTE = "x-anthropic-billing-header"
 
 
-def read_conversation(fields: dict[str, Any], messages: object) -> Prompt:
+def read_conversation(fields: dict[str, Any], messages: object, max_parts: int = MAX_PARTS) -> Prompt:
     """Tools, documents and system text from `fields`, then `messages`. Empty if there are none."""
-    writer = _Writer()
+    writer = _Writer(max_parts)
     for key in ("tools", "functions", "documents"):
         if isinstance(entries := fields.get(key), list) and entries:
-            writer.add_message(key, [canonical(_without_marker(entry)) for entry in entries])
+            writer.add_message(key, canonical([_without_marker(entry) for entry in entries]))
     if system := fields.get("system") or fields.get("instructions"):
         writer.add_message("system", _without_billing_note(system))
     # The pod puts stored turns here, so what follows matches only a request that names the same ones.
     if earlier := fields.get("previous_response_id") or fields.get("conversation"):
         writer.add_message("earlier", earlier)
-    for message in messages if isinstance(messages, list) else [messages]:
+    turns = messages if isinstance(messages, list) else [messages]
+    for message in turns[:MAX_MESSAGES]:
         if message is not None:
             writer.add_message(_role_of(message), message)
+    if len(turns) > MAX_MESSAGES:
+        writer.add_message("rest", canonical(turns[MAX_MESSAGES:]))
     return tuple(writer.segments)
 
 
 class _Writer:
     """Gathers a message's text into one segment, which only media break."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_parts: int) -> None:
+        self._parts_left = max_parts
         self.segments: list[Segment] = []
         self._lines: list[bytes] = []
 
@@ -73,7 +80,8 @@ class _Writer:
             if content:
                 self._lines.append(utf8(content))
         elif isinstance(content, list):
-            for part in content:
+            self._parts_left -= len(content)
+            for part in content if self._parts_left >= 0 else [canonical(content)]:
                 self._add(part)
         elif isinstance(content, dict):
             self._add_part(content)

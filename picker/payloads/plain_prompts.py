@@ -3,7 +3,7 @@
 from array import array
 from typing import Any
 
-from picker.payloads.conversation import read_conversation
+from picker.payloads.conversation import MAX_PARTS, read_conversation
 from picker.payloads.json_text import utf8
 from picker.payloads.request import Prompt, Segment
 
@@ -15,16 +15,16 @@ def read_plain_prompts(value: object) -> tuple[Prompt, ...]:
     entries = value if isinstance(value, list) and not _is_token_ids(value) else [value]
     if len(entries) > MAX_PROMPTS:
         entries = [*entries[: MAX_PROMPTS - 1], _merged(entries[MAX_PROMPTS - 1 :])]
-    return tuple(prompt for entry in entries if (prompt := _read_one(entry)))
+    return tuple(prompt for entry in entries if (prompt := _read_one(entry, MAX_PARTS // len(entries))))
 
 
-def _read_one(entry: object) -> Prompt:
+def _read_one(entry: object, max_parts: int) -> Prompt:
     if isinstance(entry, str):
         return (Segment(utf8(entry)),)
     if isinstance(entry, list) and _is_token_ids(entry):
         return (_token_segment(entry),)
     if isinstance(entry, list | dict):
-        return read_conversation({}, entry)  # a multimodal embedding input
+        return read_conversation({}, [entry], max_parts)  # a multimodal embedding input
     return ()
 
 

@@ -41,7 +41,7 @@ class ModelRestorer:
 
     def feed(self, chunk: bytes) -> bytes:
         text = self._partial + chunk
-        pieces = []
+        pieces: list[bytes] = []
         done = 0
         for member in self._members.pattern.finditer(text):
             pieces += (text[done : member.start(1)], self._asked)

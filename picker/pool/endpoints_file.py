@@ -13,6 +13,7 @@ __all__ = ["EndpointsError", "format_address", "parse_address", "parse_endpoint_
 MAX_FILE_BYTES = 4 * 1024 * 1024
 
 _SEPARATORS = re.compile(r"[\s,;]+")
+_SLASH_COMMENT = re.compile(r"^[ \t]*//", re.MULTILINE)
 # How YAML or JSON can begin and an address cannot. "[::1]:8000" is an address, not a list.
 _STRUCTURE = re.compile(r"""[-{%]|\[(?![^\]\s"']*\]:)|["']?[\w.-]+["']?\s*:(?:[\s\[]|$)""")
 
@@ -23,7 +24,7 @@ def parse_endpoint_list(text: str) -> list[EndpointSpec]:
 
 def parse_endpoints_file(data: bytes) -> list[EndpointSpec]:
     """In the file's order. Of entries with the same address the first counts."""
-    text = _decode(data)
+    text = _SLASH_COMMENT.sub("#", _decode(data))
     lines = [line.partition("#")[0].strip() for line in text.split("\n")]
     if _STRUCTURE.match(next(filter(None, lines), "")):
         return _distinct(read_yaml_endpoints(text))
@@ -35,8 +36,9 @@ def _decode(data: bytes) -> str:
         raise EndpointsError(f"the file is larger than {MAX_FILE_BYTES >> 20} MiB")
     # A stray byte is harmless in a comment, and in an address it is reported with its line.
     text = data.decode(json.detect_encoding(data), errors="replace")
-    # Files joined end to end have byte order marks in the middle too.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    # Files joined end to end have byte order marks in the middle, and web pages lend no-break spaces.
+    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_lines(lines: list[str]) -> Iterator[EndpointSpec]:

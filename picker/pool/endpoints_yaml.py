@@ -29,11 +29,8 @@ def read_yaml_endpoints(text: str) -> list[EndpointSpec]:
 
 
 def _compose(text: str) -> Node | None:
-    # YAML refuses tabs even where JSON allows them or where they only trail a line.
-    text = re.sub(r"(?<=\S)[ \t]+|^[ \t]+$", lambda gap: gap[0].replace("\t", " "), text, flags=re.M)
-    if text.lstrip().startswith(("{", "[")):
-        text = text.replace("\t", " ")
-    text = _BARE_IPV6.sub(r'\1"\2"', text)
+    # PyYAML refuses tabs even where JSON allows them. Expanded, they keep any consistent indentation.
+    text = _BARE_IPV6.sub(r'\1"\2"', text.expandtabs())
     try:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
     except yaml.MarkedYAMLError as error:
@@ -81,7 +78,7 @@ def _read_entry(entry: Node) -> EndpointSpec:
         raise _error(entry, "the endpoint has no 'address'")
     labels = _mapping(fields.get("labels"), "'labels'")
     return EndpointSpec(
-        address=_address(entry, _joined(host, port)),
+        address=_address(entry, _joined(host, port.removesuffix(".0"))),
         uid=f"{namespace or DEFAULT_NAMESPACE}/{name}" if name else "",
         labels={key: _text(value, f"label {quote(key)}") for key, value in labels.items()},
     )

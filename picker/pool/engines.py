@@ -12,7 +12,8 @@ class CacheInfo:
     series: Series
     block_tokens_label: bytes
     blocks_label: bytes
-    tokens_label: bytes = b""
+    tokens_label: bytes = b""  # preferred where present: hybrid models hold fewer tokens than blocks suggest
+    blocks_are_total: bool = False  # each scheduler's sample repeats the blocks of all of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,11 @@ ENGINES: dict[str, Engine] = {
         running=_named("vllm:num_requests_running"),
         kv_usage=_named("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         cache_info=CacheInfo(
-            Series(b"vllm:cache_config_info"), b"block_size", b"num_gpu_blocks", b"kv_cache_size_tokens"
+            Series(b"vllm:cache_config_info"),
+            block_tokens_label=b"block_size",
+            blocks_label=b"num_gpu_blocks",
+            tokens_label=b"kv_cache_size_tokens",
+            blocks_are_total=True,
         ),
         adapters=Series(b"vllm:lora_requests_info"),
         model_label=b"model_name",

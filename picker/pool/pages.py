@@ -5,7 +5,7 @@ from itertools import islice
 from math import prod
 
 from picker.payloads import json_text
-from picker.pool.engines import ENGINES, CacheInfo, Engine
+from picker.pool.engines import ENGINES, Engine
 from picker.pool.report import PodReport, ServedModels
 from picker.pool.series import Sample, Series, find_samples
 
@@ -90,12 +90,14 @@ def _newest(samples: list[Sample]) -> Sample:
 def _capacity_from_labels(page: bytes, engine: Engine) -> int | None:
     if (info := engine.cache_info) is None:
         return None
-    return sum(_cache_tokens(sample, info) for sample in _per_scheduler(page, info.series, engine)) or None
-
-
-def _cache_tokens(sample: Sample, info: CacheInfo) -> int:
-    stated = _whole(sample.label(info.tokens_label)) if info.tokens_label else 0
-    return stated or _whole(sample.label(info.block_tokens_label)) * _whole(sample.label(info.blocks_label))
+    samples = _per_scheduler(page, info.series, engine)
+    if info.tokens_label and (stated := sum(_whole(sample.label(info.tokens_label)) for sample in samples)):
+        return stated
+    sizes = [
+        _whole(sample.label(info.block_tokens_label)) * _whole(sample.label(info.blocks_label))
+        for sample in samples
+    ]
+    return (max(sizes, default=0) if info.blocks_are_total else sum(sizes)) or None
 
 
 def _capacity_from_values(page: bytes, engine: Engine) -> int | None:
