@@ -1,0 +1,168 @@
+"""Load, limits, disconnects, draining and death, with the engine held at a chosen step."""
+
+import asyncio
+import io
+import json
+
+import openai
+import pytest
+
+from backend.server import bodies, service
+from tests.backend.server.harness import running, until
+
+# The openai package frowns on /v1/completions, which vLLM's users still call.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+COMPLETIONS = "/v1/completions"
+
+
+def start(server, **body):
+    return asyncio.create_task(server.post(COMPLETIONS, **{"prompt": "a", **body}))
+
+
+async def open_request(server, body, missing_bytes=0):
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body) + missing_bytes}\r\n\r\n"
+    writer.write(head.encode() + body)
+    return reader, writer
+
+
+async def test_health_waits_for_the_model():
+    async with running(started=False) as server:
+        assert await server.status("/health") == 503
+        status, reply = await server.post(COMPLETIONS, prompt="a")
+        assert (status, "loading" in reply["error"]["message"]) == (503, True)
+        await server.service.start()
+        assert await server.status("/health") == 200
+
+
+async def test_during_a_long_step_probes_answer_arrivals_wait_and_a_full_queue_refuses():
+    async with running(num_blocks=100, max_num_queued_reqs=3) as server:
+        server.gate.allow(0)
+        first = start(server, prompt=[1] * 160)
+        await until(lambda: server.gate.num_started)
+        later = [start(server), start(server, n=2)]
+        await until(lambda: server.service.load.num_waiting == 3)
+
+        assert await server.status("/health") == 200
+        assert await server.metric("num_requests_running") == 1
+        assert await server.metric("num_requests_waiting") == 3
+        assert await server.metric("kv_cache_usage_perc") == pytest.approx(0.1)
+        assert await server.metric("cache_config_info", block_size="16", num_gpu_blocks="100") == 1
+        with pytest.raises(openai.RateLimitError, match="queue is full"):
+            await server.client.completions.create(model="sim", prompt="a")
+
+        server.gate.allow()
+        assert [status for status, _ in await asyncio.gather(first, *later)] == [200] * 3
+        assert server.service.load == (0, 0, 0)
+
+
+async def test_queued_prompt_tokens_are_bounded(server, monkeypatch):
+    monkeypatch.setattr(service, "MAX_OPEN_PROMPT_TOKENS", 100)
+    server.gate.allow(0)
+    first = start(server, prompt=[1] * 60)
+    await until(lambda: server.gate.num_started)
+    assert (await start(server, prompt=[1] * 60))[0] == 429
+    server.gate.allow()
+    await first
+    assert (await start(server, prompt=[1] * 60))[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["queued", "prefilling", "decoding"])
+async def test_a_disconnect_frees_everything_within_a_step(stage, stream):
+    async with running(max_num_seqs=1, max_num_batched_tokens=32) as server:
+        steps = {"queued": 0, "prefilling": 1, "decoding": 6}[stage]
+        server.gate.allow(steps)
+        if stage == "queued":
+            ahead = start(server, max_tokens=1)
+            await until(lambda: server.gate.num_started)
+        body = json.dumps({"prompt": [1] * 100, "max_tokens": 1000, "stream": stream})
+        _, writer = await open_request(server, body.encode())
+        await until(lambda: server.gate.num_started > steps)
+        await until(lambda: server.service.load.num_waiting == (stage == "queued"))
+
+        writer.transport.abort()
+        await until(lambda: len(server.service._open) == (stage == "queued"))
+        server.gate.allow(1)
+        await until(lambda: server.service.load == (0, 0, 0))
+        assert server.gate.num_started == steps + 1
+        assert await server.metric("request_success_total", finished_reason="abort") == 1
+        if stage == "queued":
+            assert (await ahead)[0] == 200
+
+
+async def test_a_dead_engine_fails_its_requests_and_its_health(server):
+    server.gate.allow(0)
+    whole = start(server)
+    stream = await server.client.completions.create(model="sim", prompt="b", stream=True)
+    await until(lambda: sum(server.service.load[:2]) == 2)
+    server.gate.error = RuntimeError("out of order")
+    server.gate.allow()
+    assert (await whole)[0] == 500
+    with pytest.raises(openai.APIError, match="engine has died"):
+        await anext(stream)
+    assert await server.status("/health") == 503
+    assert (await start(server))[0] == 503
+
+
+async def test_draining_finishes_what_it_has_and_refuses_the_rest(server):
+    server.gate.allow(0)
+    inside = start(server)
+    await until(lambda: server.gate.num_started)
+    draining = asyncio.create_task(server.service.drain())
+    assert await server.status("/health") == 503
+    assert (await start(server))[0] == 503
+    assert not draining.done()
+    server.gate.allow()
+    assert (await inside)[1]["usage"]["completion_tokens"] == 16
+    await draining
+
+
+async def test_draining_gives_up_at_its_timeout():
+    async with running(drain_timeout_s=0) as server:
+        server.gate.allow(0)
+        stuck = start(server)
+        await until(lambda: server.gate.num_started)
+        await server.service.drain()
+        assert (await stuck)[0] == 503
+
+
+async def test_a_body_of_exactly_the_limit_is_accepted_and_one_byte_more_is_not(server):
+    body = b'{"prompt": "a"}'.ljust(64 * 2**20)
+    async with server.http.post(COMPLETIONS, data=io.BytesIO(body)) as response:
+        assert response.status == 200
+    reader, writer = await open_request(server, b"", missing_bytes=len(body) + 1)
+    assert b" 413 " in await reader.readline()
+    writer.transport.abort()
+
+
+async def test_a_body_of_undeclared_length_is_bounded_too(server, monkeypatch):
+    async def pieces():
+        for _ in range(3):
+            yield b" " * 400
+
+    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 1000)
+    async with server.http.post(COMPLETIONS, data=pieces()) as response:
+        assert response.status == 413
+
+
+async def test_uploads_share_one_allowance_and_give_it_back(server, monkeypatch):
+    async def becomes(status):
+        async with asyncio.timeout(30):
+            while (await start(server, prompt="a" * 200, max_tokens=1))[0] != status:
+                pass
+
+    monkeypatch.setattr(bodies, "MAX_BUFFERED_BYTES", 1000)
+    _, stalled = await open_request(server, b" " * 900, missing_bytes=1)
+    await stalled.drain()
+    await becomes(429)
+    stalled.transport.abort()
+    await becomes(200)
+
+
+async def test_a_stalled_upload_times_out(server, monkeypatch):
+    monkeypatch.setattr(bodies, "UPLOAD_TIMEOUT_S", 0.01)
+    reader, writer = await open_request(server, b"{", missing_bytes=1)
+    assert b" 408 " in await reader.readline()
+    writer.transport.abort()
