@@ -19,8 +19,11 @@ from backend.model.weights import Weights
 
 logger = logging.getLogger(__name__)
 
+# Draws whose logits are computed at once: enough to be worth reading the vocabulary's matrix for.
+CPU_HEAD_ROWS = 64
+GPU_HEAD_ROWS = 512
 # Logits sampled at once. Sampling makes several temporaries of their size.
-CPU_LOGITS = 3 << 20
+CPU_LOGITS = 1 << 19
 GPU_LOGITS = 64 << 20
 
 
@@ -28,7 +31,9 @@ class TorchRunner:
     def __init__(self, model: Transformer, cache: KVCache, max_model_len: int) -> None:
         self._model, self._cache = model, cache
         vocab_size = model.config.vocab_size
-        self._rows_at_once = max(1, (CPU_LOGITS if model.device.type == "cpu" else GPU_LOGITS) // vocab_size)
+        on_cpu = model.device.type == "cpu"
+        self._head_rows = CPU_HEAD_ROWS if on_cpu else GPU_HEAD_ROWS
+        self._sampled_rows = max(1, (CPU_LOGITS if on_cpu else GPU_LOGITS) // vocab_size)
         self.limits = RunnerLimits(
             block_size=cache.block_size,
             num_blocks=cache.num_blocks,
@@ -51,13 +56,17 @@ class TorchRunner:
 
     def _sample(self, hidden: torch.Tensor, rows: sampler.Rows) -> list[SampledToken]:
         num_logprobs = sampler.most_logprobs(rows, self.limits.vocab_size)
-        size = self._rows_at_once
-        parts = [slice(first, first + size) for first in range(0, len(rows), size)]
-        packed = [
-            sampler.sample(self._model.logits(hidden[part]), rows[part], num_logprobs) for part in parts
-        ]
+        packed = []
+        for tile in _slices(len(rows), self._head_rows):
+            logits, tile_rows = self._model.logits(hidden[tile]), rows[tile]
+            for part in _slices(len(tile_rows), self._sampled_rows):
+                packed.append(sampler.sample(logits[part], tile_rows[part], num_logprobs))
         results = torch.cat(packed).cpu().tolist()  # the step's only wait for the device
         return [sampler.unpack(result, draw.params) for result, (_, draw) in zip(results, rows, strict=True)]
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def load_runner(

@@ -123,6 +123,7 @@ def test_draws_come_back_in_the_order_of_the_plan_however_they_are_sliced(mixed_
     ]
     alone = [step(runner, chunk._replace(draws=[draw]))[0] for chunk in chunks for draw in chunk.draws]
     assert len(set(alone)) > 3
+    monkeypatch.setattr(runner_module, "CPU_HEAD_ROWS", 3)
     monkeypatch.setattr(runner_module, "CPU_LOGITS", 2 * VOCAB_SIZE)
     assert step(load(mixed_windows[0]), *chunks) == alone
 
