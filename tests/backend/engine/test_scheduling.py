@@ -112,6 +112,17 @@ def test_preempted_requests_yield_what_they_would_have(host_blocks, prefix_cachi
     rig.assert_empty()
 
 
+def test_a_step_that_preempts_admits_nobody():
+    rig = Rig(PagedRunner(num_blocks=6, num_host_blocks=8))
+    twins = [rig.add(range(9), 8) for _ in range(2)]
+    while not rig.total("num_preemptions"):
+        rig.step()
+    # The victim would fit again at once, on its twin's cached blocks.
+    assert (len(rig.plans[-1].chunks), rig.plans[-1].swap_in) == (1, [])
+    rig.run()
+    assert rig.tokens(twins[1]) == expected_tokens(twins[1])
+
+
 def test_prompts_that_fit_only_one_at_a_time_do_not_thrash():
     rig = Rig(PagedRunner(num_blocks=12), budget=8, prefix_caching=False)
     requests = [rig.add([first] * 36, 8) for first in range(2)]
