@@ -32,7 +32,7 @@ def switch(flag: str, *names: str, default: bool = False, help: str) -> Callable
     return option(flag, *names, type=bool, is_flag=False, flag_value=True, default=default, help=help)
 
 
-class Duration(click.ParamType):
+class Duration(click.ParamType[float]):
     """Go's spelling (50ms, 1h30m), or a bare number of seconds. Converts to seconds."""
 
     name = "duration"
@@ -53,7 +53,7 @@ class Duration(click.ParamType):
         return seconds
 
 
-class ByteSize(click.ParamType):
+class ByteSize(click.ParamType[int]):
     """A Kubernetes quantity (64Mi, 1G), with or without a final B. Converts to bytes."""
 
     name = "size"

@@ -1,0 +1,14 @@
+"""Failures that are reported to a person in one line."""
+
+
+class StartupError(Exception):
+    """The picker cannot start. The message names the cause."""
+
+
+class RejectedError(Exception):
+    """A request that is answered by the picker and reaches no pod."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code  # one of a fixed few: it is also a metric label

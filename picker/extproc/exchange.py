@@ -1,0 +1,122 @@
+"""One HTTP request as ext-proc shows it: serialised messages in, serialised answers out, no I/O."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+from picker.errors import RejectedError
+from picker.extproc import answers, headers
+from picker.extproc import wire_pb2 as wire
+from picker.extproc.reply_half import ReplyHalf
+from picker.extproc.request_half import RequestHalf
+from picker.extproc.uploads import UploadBudget
+from picker.routing.dispatch import Outcome
+from picker.routing.router import Router
+from picker.status.traffic import TrafficMetrics
+
+log = logging.getLogger(__name__)
+
+
+class ProtocolError(Exception):
+    """The peer is not speaking ext-proc. The transport should fail the stream."""
+
+
+class Exchange:
+    """A transport sends all answers to one message before it feeds the next, and always calls `close`."""
+
+    def __init__(
+        self, router: Router, budget: UploadBudget, metrics: TrafficMetrics, clock: Callable[[], float]
+    ) -> None:
+        self._router = router
+        self._metrics = metrics
+        self._clock = clock
+        self._request = RequestHalf(router, budget)
+        self._reply: ReplyHalf | None = None
+        self._reply_mode = wire.FULL_DUPLEX_STREAMED
+        self._settled = False
+        self.rejected = False  # the transport then ends the stream
+
+    def receive(self, data: bytes) -> Iterator[bytes]:
+        if self.rejected:
+            return
+        try:
+            yield from self._handle(wire.ProcessingRequest.FromString(data), self._clock())
+        except RejectedError as error:
+            self.rejected = True
+            self._metrics.rejected(error, self._request.request_id)
+            self._settle(Outcome.CLIENT_ERROR)
+            self._request.close()
+            yield answers.rejection(error)
+
+    def close(self) -> None:
+        """Ends the request, however far it got. Safe to call again."""
+        self._request.close()
+        if self._reply is None:
+            self._settle(Outcome.ABORTED)
+        else:
+            self._settle(self._reply.outcome(complete=self._reply_mode == wire.NONE))
+
+    def _handle(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+        kind = message.WhichOneof("request")
+        if kind == "response_body":
+            return self._on_reply_body(message.response_body, now)
+        if kind == "request_body":
+            return self._request.on_body(message, now)
+        if kind == "request_headers" and not self._request.request_id:
+            if message.HasField("protocol_config"):
+                self._reply_mode = message.protocol_config.response_body_mode
+            return self._request.on_headers(message, now)
+        if kind == "response_headers":
+            return self._on_reply_headers(message, now)
+        if kind == "request_trailers":
+            return self._request.on_trailers(now)
+        if kind == "response_trailers":
+            reply = self._current_reply()
+            to_send = reply.on_trailers()
+            self._settle(reply.outcome(complete=True))
+            return to_send
+        raise ProtocolError(f"unexpected message: {kind}")
+
+    def _on_reply_headers(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+        if (dispatch := self._request.dispatch) is not None:
+            if served := headers.read_served_endpoint(message):
+                self._router.served_by(dispatch, served, now)
+            dispatch.hear(0, now)
+        self._reply = ReplyHalf(message.response_headers, self._reply_mode, dispatch, self._request.restorer)
+        if message.response_headers.end_of_stream:
+            self._settle(self._reply.outcome(complete=True))
+        elif self._reply_mode == wire.NONE:
+            _warn_of_unseen_replies()
+        return [self._reply.answer_headers()]
+
+    def _on_reply_body(self, body: wire.HttpBody, now: float) -> Iterable[bytes]:
+        reply = self._current_reply()
+        to_send = reply.on_body(body.body, now, last=body.end_of_stream)
+        # Before the last piece leaves: a client that has its whole reply finds the load gone.
+        if body.end_of_stream:
+            self._settle(reply.outcome(complete=True))
+        return to_send
+
+    def _current_reply(self) -> ReplyHalf:
+        if self._reply is None:  # the proxy is set to skip response headers
+            self._reply = ReplyHalf(wire.HttpHeaders(), self._reply_mode, self._request.dispatch, None)
+        return self._reply
+
+    def _settle(self, outcome: Outcome) -> None:
+        dispatch = self._request.dispatch
+        if dispatch is None or self._settled:
+            return
+        self._settled = True
+        now = self._clock()
+        usage = self._reply.reader.usage if self._reply else None
+        self._router.finish(dispatch, outcome, usage, now)
+        status = self._reply.status if self._reply else None
+        self._metrics.finished(dispatch, outcome, usage, status, self._request.request_id, now)
+
+
+@functools.cache
+def _warn_of_unseen_replies() -> None:
+    log.warning(
+        "the proxy does not send response bodies, so load is taken off when a reply begins: "
+        "set response_body_mode to FULL_DUPLEX_STREAMED"
+    )

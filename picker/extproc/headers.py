@@ -1,0 +1,65 @@
+"""The names that the protocol reserves, and reading them out of Envoy's messages."""
+
+from google.protobuf.struct_pb2 import Value
+
+from picker.extproc import wire_pb2 as wire
+
+DESTINATION = "x-gateway-destination-endpoint"
+SUBSET = "x-gateway-destination-endpoint-subset"
+SERVED = "x-gateway-destination-endpoint-served"
+LB_NAMESPACE = "envoy.lb"
+SUBSET_NAMESPACE = "envoy.lb.subset_hint"
+UPSTREAM_ADDRESS = "upstream.address"
+REQUEST_ID = "x-request-id"
+MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")  # the first wins
+
+# A proxy or a pod's sidecar would act on these, so a client's copies never travel on.
+RESERVED = (
+    DESTINATION,
+    SUBSET,
+    SERVED,
+    "x-gateway-destination-endpoint-scores",
+    "x-prefiller-host-port",
+    "x-encoder-hosts-ports",
+    "x-data-parallel-host-port",
+    "x-kv-cache-source-host-port",
+    *MODEL_REWRITE,
+)
+
+
+def read_headers(message: wire.HttpHeaders) -> dict[str, str]:
+    return {
+        header.key.decode("latin-1").lower(): (header.raw_value or header.value).decode(errors="replace")
+        for header in message.headers.headers
+    }
+
+
+def read_number(headers: dict[str, str], name: str) -> int | None:
+    text = headers.get(name, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
+def read_subset(message: wire.ProcessingRequest) -> frozenset[str] | None:
+    """None means no hint, which differs from an empty one."""
+    hint = _metadata(message, SUBSET_NAMESPACE, SUBSET)
+    if hint is None:
+        return None
+    entries = [entry.string_value for entry in hint.list_value.values] or hint.string_value.split(",")
+    return frozenset(entry.strip() for entry in entries)
+
+
+def read_served_endpoint(message: wire.ProcessingRequest) -> str | None:
+    """Gateways that conform set the metadata; plain Envoy offers only the attribute."""
+    if (served := _metadata(message, LB_NAMESPACE, SERVED)) is not None:
+        return served.string_value
+    for attributes in message.attributes.values():
+        if UPSTREAM_ADDRESS in attributes.fields:
+            return attributes.fields[UPSTREAM_ADDRESS].string_value
+    return None
+
+
+def _metadata(message: wire.ProcessingRequest, namespace: str, key: str) -> Value | None:
+    namespaces = message.metadata_context.filter_metadata
+    if namespace in namespaces and key in namespaces[namespace].fields:
+        return namespaces[namespace].fields[key]
+    return None

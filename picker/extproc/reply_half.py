@@ -1,0 +1,63 @@
+"""The way back: passes a pod's reply through, and counts its tokens."""
+
+from collections.abc import Iterable
+
+from picker.extproc import answers, headers
+from picker.extproc import wire_pb2 as wire
+from picker.payloads.reply import ReplyReader
+from picker.payloads.rewrite import ModelRestorer
+from picker.routing.dispatch import Dispatch, Outcome
+
+_PROCEED_WITH_BODY = answers.proceed("response_body")
+
+
+class ReplyHalf:
+    """`dispatch` is None when the proxy answers a request that was never routed."""
+
+    def __init__(
+        self,
+        message: wire.HttpHeaders,
+        mode: wire.BodyMode,
+        dispatch: Dispatch | None,
+        restorer: ModelRestorer | None,
+    ) -> None:
+        fields = headers.read_headers(message)
+        self.status = headers.read_number(fields, ":status") or 200
+        self.reader = ReplyReader(fields.get("content-type", ""), fields.get("content-encoding", ""))
+        self._mode = mode
+        self._dispatch = dispatch
+        self._restorer = restorer if self.reader.readable and mode != wire.NONE else None
+        self._tokens_show = self.reader.is_event_stream and self.reader.readable
+        if dispatch is not None and not self._tokens_show:
+            dispatch.estimating = True
+
+    def answer_headers(self) -> bytes:
+        stale = ["content-length"] if self._restorer else []
+        return answers.proceed("response_headers", remove_headers=stale)
+
+    def on_body(self, chunk: bytes, now: float, *, last: bool) -> Iterable[bytes]:
+        tokens = self.reader.feed(chunk)
+        if last:
+            tokens += self.reader.finish()
+        if self._dispatch is not None:
+            self._dispatch.hear(tokens, now)
+        if self._restorer is not None:
+            whole = last or self._mode in (wire.BUFFERED, wire.BUFFERED_PARTIAL)
+            chunk = self._restorer.feed(chunk) + (self._restorer.finish() if whole else b"")
+        if self._mode == wire.FULL_DUPLEX_STREAMED:
+            return answers.pieces("response_body", chunk, last=last)
+        return [answers.proceed("response_body", body=chunk) if self._restorer else _PROCEED_WITH_BODY]
+
+    def on_trailers(self) -> Iterable[bytes]:
+        self.reader.finish()
+        held = self._restorer.finish() if self._restorer else b""
+        if held and self._mode == wire.FULL_DUPLEX_STREAMED:
+            return [*answers.pieces("response_body", held, last=False), answers.RESPONSE_TRAILERS]
+        return [answers.RESPONSE_TRAILERS]
+
+    def outcome(self, *, complete: bool) -> Outcome:
+        if self.status >= 500 or self.reader.failed:
+            return Outcome.SERVER_ERROR
+        if self.status >= 400:
+            return Outcome.CLIENT_ERROR
+        return Outcome.COMPLETED if complete else Outcome.ABORTED

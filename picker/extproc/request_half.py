@@ -1,0 +1,159 @@
+"""The way in: from Envoy's request messages to a routed and booked request."""
+
+import dataclasses
+import functools
+import logging
+import uuid
+from collections.abc import Iterable, Iterator
+
+from picker.errors import RejectedError
+from picker.extproc import answers, headers
+from picker.extproc import wire_pb2 as wire
+from picker.extproc.uploads import Upload, UploadBudget
+from picker.payloads.reader import opaque_payload, read_request
+from picker.payloads.request import MalformedBodyError, RequestPayload
+from picker.payloads.rewrite import ModelRestorer, rewrite_model
+from picker.routing.dispatch import Dispatch
+from picker.routing.router import Router
+
+log = logging.getLogger(__name__)
+
+_BUFFERED_MODES = (wire.BUFFERED, wire.BUFFERED_PARTIAL)
+_MAX_REQUEST_ID_LENGTH = 128
+
+
+class RequestHalf:
+    """Where the pick happens depends on the body mode.
+
+    FULL_DUPLEX_STREAMED: after the last chunk, in the answer to the headers; the body is then sent back.
+    BUFFERED: in the answer to the body. STREAMED and NONE: at the headers, without the body.
+    """
+
+    def __init__(self, router: Router, budget: UploadBudget) -> None:
+        self._router = router
+        self._budget = budget
+        self._upload = Upload(budget)
+        self._mode = wire.FULL_DUPLEX_STREAMED  # older proxies do not say, and the protocol requires it
+        self._headers: dict[str, str] = {}
+        self._new_headers: dict[str, str] = {}
+        self._subset: frozenset[str] | None = None
+        self._body_ended = False
+        self.request_id = ""
+        self.dispatch: Dispatch | None = None
+        self.restorer: ModelRestorer | None = None
+
+    def on_headers(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+        if message.HasField("protocol_config"):
+            self._mode = message.protocol_config.request_body_mode
+        self._headers = headers.read_headers(message.request_headers)
+        self._subset = headers.read_subset(message)
+        self.request_id = self._headers.get(headers.REQUEST_ID, "")[:_MAX_REQUEST_ID_LENGTH]
+        if not self.request_id:
+            self.request_id = self._new_headers[headers.REQUEST_ID] = str(uuid.uuid4())
+        declared_bytes = headers.read_number(self._headers, "content-length") or 0
+        self._budget.check_size(declared_bytes)
+        # A WebSocket's "body" never ends, so there is nothing to wait for.
+        if message.request_headers.end_of_stream or self._headers.get("upgrade", "").lower() == "websocket":
+            return [self._route("request_headers", opaque_payload(0), now)]
+        if self._mode == wire.FULL_DUPLEX_STREAMED:
+            return ()
+        if self._mode in _BUFFERED_MODES:
+            return [answers.proceed("request_headers", remove_headers=headers.RESERVED)]
+        _warn_of_blind_mode(self._mode)
+        return [self._route("request_headers", opaque_payload(declared_bytes), now)]
+
+    def on_body(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+        chunk, last = message.request_body.body, message.request_body.end_of_stream
+        if self._body_ended:
+            return ()  # some Envoy releases deliver the final chunk twice
+        self._body_ended = last
+        if self.dispatch is not None and self._mode == wire.FULL_DUPLEX_STREAMED:
+            return answers.pieces("request_body", chunk, last=last)
+        self._upload.append(chunk)
+        if self.dispatch is not None:
+            if last:
+                self._book_late(self.dispatch, now)
+            return [answers.proceed("request_body")]
+        if (subset := headers.read_subset(message)) is not None:
+            self._subset = subset
+        if self._mode in _BUFFERED_MODES:
+            return [self._route_buffered(now, whole=last or self._mode == wire.BUFFERED)]
+        return self._route_duplex(now, trailers_follow=False) if last else ()
+
+    def on_trailers(self, now: float) -> Iterator[bytes]:
+        if self.dispatch is None:
+            if self._mode != wire.FULL_DUPLEX_STREAMED:
+                raise RejectedError(400, "empty_body", "The request has trailers but no body.")
+            yield from self._route_duplex(now, trailers_follow=True)
+        elif self._upload.body:
+            self._book_late(self.dispatch, now)
+        self._body_ended = True
+        yield answers.REQUEST_TRAILERS
+
+    def close(self) -> None:
+        self._upload.discard()
+
+    def _route_duplex(self, now: float, *, trailers_follow: bool) -> Iterator[bytes]:
+        payload, rewritten = self._apply_rewrite(self._read_body())
+        body = rewritten or self._upload.body
+        # HTTP/1.1 can carry trailers only after a chunked body.
+        if not trailers_follow:
+            self._new_headers["content-length"] = str(len(body))
+        yield self._route("request_headers", payload, now)
+        del payload
+        if body or not trailers_follow:
+            yield from answers.pieces("request_body", body, last=not trailers_follow)
+        self._upload.discard()
+
+    def _route_buffered(self, now: float, *, whole: bool) -> bytes:
+        payload, rewritten = opaque_payload(len(self._upload.body)), None
+        if whole:
+            payload, rewritten = self._apply_rewrite(self._read_body())
+        if rewritten:
+            self._new_headers["content-length"] = str(len(rewritten))
+        self._upload.discard()
+        return self._route("request_body", payload, now, rewritten)
+
+    def _book_late(self, dispatch: Dispatch, now: float) -> None:
+        self._router.revise(dispatch, self._read_body(), now)
+        self._upload.discard()
+
+    def _route(
+        self, stage: answers.Stage, payload: RequestPayload, now: float, body: bytes | None = None
+    ) -> bytes:
+        self.dispatch = self._router.route(payload, self._subset, now)
+        # The client's model name cannot be put back into a compressed reply.
+        unwanted = (*headers.RESERVED, "accept-encoding") if self.restorer else headers.RESERVED
+        return answers.proceed(
+            stage,
+            destination=self.dispatch.endpoint.address,
+            set_headers=self._new_headers,
+            remove_headers=[name for name in unwanted if name in self._headers],
+            body=body,
+        )
+
+    def _read_body(self) -> RequestPayload:
+        body = self._upload.body
+        compressed = self._headers.get("content-encoding", "identity").lower() != "identity"
+        if compressed or self._headers.get(":method", "POST") != "POST":
+            return opaque_payload(len(body))
+        try:
+            return read_request(self._headers.get(":path", ""), body)
+        except MalformedBodyError as error:
+            raise RejectedError(400, "malformed_json", str(error)) from None
+
+    def _apply_rewrite(self, payload: RequestPayload) -> tuple[RequestPayload, bytes | None]:
+        target = next(filter(None, map(self._headers.get, headers.MODEL_REWRITE)), None)
+        if target is None or payload.model is None or target == payload.model:
+            return payload, None
+        self.restorer = ModelRestorer(served=target, asked=payload.model)
+        return dataclasses.replace(payload, model=target), rewrite_model(self._upload.body, target)
+
+
+@functools.cache
+def _warn_of_blind_mode(mode: int) -> None:
+    log.warning(
+        "the proxy wants a pick before it sends the request body, so prompts, models and rewrites are "
+        "ignored in routing: set request_body_mode to FULL_DUPLEX_STREAMED",
+        extra={"request_body_mode": mode},
+    )

@@ -1,0 +1,111 @@
+"""Turns a request body into tokens, with sizes learnt from the usage that pods report."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from picker.load.prefix import MAX_BLOCKS_PER_PROMPT, BlockChain, chain_seed, hash_prompt
+from picker.payloads.request import Api, RequestPayload
+
+MAX_MODELS = 1000
+MAX_INDEXED_PROMPTS = 16  # of a prompt list; the rest count as uncached
+_TEMPLATED_APIS = (Api.CHAT, Api.RESPONSES, Api.MESSAGES)
+_LONG_TEXT_BYTES = 512  # from here on the text, not the chat template, decides the size
+_MEMORY = 50  # requests
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a request asks of whichever pod gets it. Token figures are totals over its sequences."""
+
+    api: Api
+    model: str | None
+    stream: bool
+    sequences: int
+    prompt_tokens: int
+    max_output_tokens: int | None
+    expected_output_tokens: float
+    chains: tuple[BlockChain, ...]
+    text_bytes: int  # 0 unless the prompt is all text
+    prompts: int = 1
+
+
+@dataclass(slots=True)
+class _ModelSizes:
+    # Fading sums, so that a long prompt weighs more than a short one. They start as a light prior.
+    text_tokens: float = 32.0
+    text_bytes: float = 128.0
+    template_tokens: float = 4.0
+    short_prompts: int = 0
+    output_tokens: float = 256.0
+    replies: int = 1
+
+    @property
+    def tokens_per_byte(self) -> float:
+        return self.text_tokens / self.text_bytes
+
+    def learn_prompt(self, text_bytes: int, tokens: int, *, templated: bool) -> None:
+        if templated and text_bytes < _LONG_TEXT_BYTES:
+            self.short_prompts = min(self.short_prompts + 1, _MEMORY)
+            extra = min(max(tokens - text_bytes * self.tokens_per_byte, 0), _LONG_TEXT_BYTES)
+            self.template_tokens += (extra - self.template_tokens) / self.short_prompts
+            return
+        text_tokens = tokens - (self.template_tokens if templated else 0)
+        # Outside these bounds the pod counted something we did not see, such as a stored conversation.
+        if text_bytes / 16 <= text_tokens <= text_bytes * 1.5:
+            self.text_tokens = self.text_tokens * (1 - 1 / _MEMORY) + text_tokens
+            self.text_bytes = self.text_bytes * (1 - 1 / _MEMORY) + text_bytes
+
+    def learn_output(self, tokens_per_sequence: float) -> None:
+        self.replies = min(self.replies + 1, 4 * _MEMORY)
+        self.output_tokens += (tokens_per_sequence - self.output_tokens) / self.replies
+
+
+class DemandEstimator:
+    def __init__(self) -> None:
+        self._prior = _ModelSizes()
+        self._models: OrderedDict[int, _ModelSizes] = OrderedDict()  # by hash: names can be any length
+
+    def estimate(self, payload: RequestPayload) -> Demand:
+        sizes = self._models.get(hash(payload.model), self._prior)
+        segments = [segment for prompt in payload.prompts for segment in prompt]
+        text_bytes = sum(len(segment.data) for segment in segments if segment.tokens is None)
+        known_tokens = sum(segment.tokens or 0 for segment in segments)
+        template_tokens = sizes.template_tokens if payload.api in _TEMPLATED_APIS else 0
+        sequences = len(payload.prompts) * payload.samples
+        limit = payload.max_output_tokens
+        expected = sizes.output_tokens if limit is None else min(limit, sizes.output_tokens)
+        return Demand(
+            api=payload.api,
+            model=payload.model,
+            stream=payload.stream,
+            sequences=sequences,
+            prompt_tokens=max(1, round(known_tokens + text_bytes * sizes.tokens_per_byte + template_tokens)),
+            max_output_tokens=None if limit is None else limit * sequences,
+            expected_output_tokens=expected * sequences,
+            chains=_chains(payload, sizes.tokens_per_byte),
+            text_bytes=0 if known_tokens else text_bytes,
+            prompts=len(payload.prompts),
+        )
+
+    def learn(self, demand: Demand, prompt_tokens: int | None, output_tokens: int) -> None:
+        """Call only for a request that succeeded, so that made-up model names take no room."""
+        key = hash(demand.model)
+        sizes = self._models.setdefault(key, _ModelSizes())
+        self._models.move_to_end(key)
+        if len(self._models) > MAX_MODELS:
+            self._models.popitem(last=False)
+        if prompt_tokens and demand.text_bytes and demand.api is not Api.OTHER:
+            sizes.learn_prompt(demand.text_bytes, prompt_tokens, templated=demand.api in _TEMPLATED_APIS)
+        if output_tokens:
+            sizes.learn_output(output_tokens / demand.sequences)
+
+
+def _chains(payload: RequestPayload, tokens_per_byte: float) -> tuple[BlockChain, ...]:
+    seed = chain_seed(payload.model or "", payload.cache_salt)
+    chains, blocks = [], 0
+    for prompt in payload.prompts[:MAX_INDEXED_PROMPTS]:
+        chains.append(hash_prompt(prompt, seed, tokens_per_byte))
+        blocks += len(chains[-1].hashes)
+        if blocks >= MAX_BLOCKS_PER_PROMPT:
+            break
+    return tuple(chains)

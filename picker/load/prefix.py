@@ -1,0 +1,109 @@
+"""Which prompt prefixes each endpoint is likely to have in its KV cache."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from picker.payloads.request import Prompt
+
+MIN_BLOCK_BYTES = 64
+MAX_BLOCK_BYTES = 1024
+MAX_BLOCKS_PER_PROMPT = 4096  # about a million tokens
+MAX_BLOCKS_PER_ENDPOINT = 32_768
+DEFAULT_CAPACITY_TOKENS = 400_000  # until the pod reports its own
+
+
+class BlockChain(NamedTuple):
+    """A prompt cut into blocks. Each hash stands for its block and everything before it."""
+
+    hashes: list[int]
+    token_offsets: list[int]  # where each block starts, then where the last one ends
+
+
+def chain_seed(model: str, cache_salt: str) -> int:
+    return xxh3_64_intdigest(_encode(cache_salt), xxh3_64_intdigest(_encode(model)))
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def hash_prompt(prompt: Prompt, seed: int, tokens_per_byte: float) -> BlockChain:
+    """Where a block ends depends only on the bytes before it, so shared prefixes share hashes.
+
+    Blocks grow with their offset, which keeps short prompts precise and long ones cheap. They also
+    end with each message, so that even the shortest turn is found again in the next one.
+    """
+    hashes: list[int] = []
+    token_offsets = [0]
+    bytes_before, tokens_before = 0, 0.0
+    for segment in prompt:
+        data, size = memoryview(segment.data), len(segment.data)
+        tokens = size * tokens_per_byte if segment.tokens is None else segment.tokens
+        start = 0
+        while start < size:
+            if len(hashes) == MAX_BLOCKS_PER_PROMPT:
+                return BlockChain(hashes, token_offsets)
+            block_bytes = min(MAX_BLOCK_BYTES, max(MIN_BLOCK_BYTES, (bytes_before + start) // 8))
+            end = min(size, start + block_bytes)
+            seed = xxh3_64_intdigest(data[start:end], seed)
+            hashes.append(seed)
+            token_offsets.append(int(tokens_before + tokens * end / size))
+            start = end
+        bytes_before += size
+        tokens_before += tokens
+    return BlockChain(hashes, token_offsets)
+
+
+class PrefixIndex:
+    """One endpoint's blocks, least recently used first.
+
+    A block is always more recent than the blocks that follow it in a prompt. Tails therefore go
+    before heads, and what remains of any prompt is a prefix, which bisection can find.
+    """
+
+    def __init__(self, capacity_tokens: int = DEFAULT_CAPACITY_TOKENS) -> None:
+        self.capacity_tokens = capacity_tokens
+        self.tokens = 0
+        self._block_tokens: OrderedDict[int, int] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._block_tokens)
+
+    def matched_blocks(self, chain: BlockChain) -> int:
+        blocks, hashes = self._block_tokens, chain.hashes
+        if not hashes or hashes[0] not in blocks:
+            return 0
+        return bisect_left(hashes, True, lo=1, key=lambda block: block not in blocks)
+
+    def matched_tokens(self, chain: BlockChain) -> int:
+        return chain.token_offsets[self.matched_blocks(chain)]
+
+    def add(self, chain: BlockChain) -> None:
+        # Evicting first, not last, means that an oversized prompt, which the pod is about to
+        # refuse, displaces nothing if it is withdrawn before the next pick.
+        self._evict()
+        blocks, offsets = self._block_tokens, chain.token_offsets
+        for index in range(len(chain.hashes) - 1, -1, -1):
+            block = chain.hashes[index]
+            if block in blocks:
+                blocks.move_to_end(block)
+            else:
+                blocks[block] = tokens = offsets[index + 1] - offsets[index]
+                self.tokens += tokens
+
+    def withdraw(self, chain: BlockChain, keep_blocks: int) -> None:
+        """Takes back the blocks that were added for a request which the pod never ran."""
+        for block in chain.hashes[keep_blocks:]:
+            self.tokens -= self._block_tokens.pop(block, 0)
+
+    def clear(self) -> None:
+        self._block_tokens.clear()
+        self.tokens = 0
+
+    def _evict(self) -> None:
+        blocks = self._block_tokens
+        while self.tokens > self.capacity_tokens or len(blocks) > MAX_BLOCKS_PER_ENDPOINT:
+            self.tokens -= blocks.popitem(last=False)[1]

@@ -1,0 +1,77 @@
+"""Everything known about one instance of one endpoint."""
+
+from typing import NamedTuple
+
+from picker.latency.learner import EndpointCosts, PoolCosts
+from picker.load.ledger import Census, LeaseLimits, Ledger
+from picker.load.prefix import PrefixIndex
+from picker.pool.report import PodReport, ServedModels
+from picker.pool.spec import EndpointSpec
+
+NO_REPORT = PodReport()
+
+
+class ScrapeStart(NamedTuple):
+    """The ledger when a scrape was sent: its booking counters, less what it held."""
+
+    at: float
+    ended_requests: int
+    ended_sequences: int
+
+
+class OutsideLoad(NamedTuple):
+    """What the pod holds beyond our ledger: another picker's requests, or direct traffic."""
+
+    running: int = 0
+    waiting: int = 0
+    context_tokens: int = 0
+
+
+class Endpoint:
+    def __init__(self, spec: EndpointSpec, limits: LeaseLimits, pool_costs: PoolCosts, now: float) -> None:
+        self.spec = spec
+        self.address = spec.address
+        self.ledger = Ledger(limits, now)
+        self.prefixes = PrefixIndex()
+        self.speed = EndpointCosts(pool_costs, now)
+        # These three are empty whenever the last scrape is stale.
+        self.report = NO_REPORT
+        self.census: Census | None = None
+        self.outside = OutsideLoad()
+        self.reported_at = now
+        self.reachable = True
+        self.models: ServedModels | None = None
+        self.labelled_models: frozenset[str] = frozenset()
+
+    def start_scrape(self, now: float) -> ScrapeStart:
+        ledger = self.ledger
+        return ScrapeStart(
+            now,
+            ledger.booked_requests_total - ledger.requests,
+            ledger.booked_sequences_total - ledger.sequences,
+        )
+
+    def accept_report(self, report: PodReport, start: ScrapeStart, now: float) -> None:
+        self.report, self.reported_at = report, now
+        self.labelled_models = report.model_names or self.labelled_models
+        if report.kv_capacity_tokens:
+            self.prefixes.capacity_tokens = report.kv_capacity_tokens
+        if report.running is None:
+            self.census, self.outside = None, OutsideLoad()
+            return
+        held = report.running + (report.waiting or 0)
+        self.census = Census(start.at, held)
+        # The pod counted at some moment of the scrape, so any lease alive during it may be included.
+        if held >= self.ledger.booked_requests_total - start.ended_requests:
+            self.ledger.vouch(now)
+        self.outside = self._outside_load(held - (self.ledger.booked_sequences_total - start.ended_sequences))
+
+    def forget_report(self) -> None:
+        self.report, self.census, self.outside = NO_REPORT, None, OutsideLoad()
+
+    def _outside_load(self, sequences: int) -> OutsideLoad:
+        if sequences <= 0:
+            return OutsideLoad()
+        waiting = min(sequences, self.report.waiting or 0)
+        used_tokens = int((self.report.kv_usage or 0) * self.prefixes.capacity_tokens)
+        return OutsideLoad(sequences - waiting, waiting, max(0, used_tokens - self.ledger.context_tokens))

@@ -1,0 +1,58 @@
+"""The set of endpoints, as discovery last described it."""
+
+import logging
+from collections.abc import Iterable
+
+from picker.latency.learner import PoolCosts
+from picker.load.ledger import LeaseLimits
+from picker.pool.endpoint import Endpoint
+from picker.pool.spec import EndpointSpec
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, limits: LeaseLimits, stale_after_seconds: float = 2.0) -> None:
+        self._limits = limits
+        self._stale_after_seconds = stale_after_seconds
+        self._costs = PoolCosts()
+        self._ready: dict[str, Endpoint] = {}
+        # Endpoints that left with requests in flight. One that comes back finds its books intact.
+        self._draining: dict[tuple[str, str], Endpoint] = {}
+        self.leases_expired_total = 0
+        self.unknown_model_requests_total = 0
+
+    @property
+    def ready(self) -> list[Endpoint]:
+        return list(self._ready.values())
+
+    @property
+    def ready_and_draining(self) -> list[Endpoint]:
+        return [*self._ready.values(), *self._draining.values()]
+
+    def find(self, address: str) -> Endpoint | None:
+        return self._ready.get(address)
+
+    def update(self, specs: Iterable[EndpointSpec], now: float) -> None:
+        wanted = {spec.address: spec for spec in specs}
+        for address, endpoint in list(self._ready.items()):
+            if address not in wanted or wanted[address].uid != endpoint.spec.uid:
+                self._draining[address, endpoint.spec.uid] = self._ready.pop(address)
+                log.info("endpoint removed", extra={"endpoint": address})
+        for address, spec in wanted.items():
+            if address not in self._ready:
+                returning = self._draining.pop((address, spec.uid), None)
+                self._ready[address] = returning or Endpoint(spec, self._limits, self._costs, now)
+                log.info("endpoint added", extra={"endpoint": address})
+            self._ready[address].spec = spec
+
+    def sweep(self, now: float) -> None:
+        """Ages what is known: scrapes go stale, leases expire, drained endpoints are dropped."""
+        for endpoint in self.ready_and_draining:
+            if now - endpoint.reported_at > self._stale_after_seconds:
+                endpoint.forget_report()
+            endpoint.speed.refresh(now)
+            if expired := endpoint.ledger.expire(now, endpoint.census):
+                self.leases_expired_total += expired
+                log.warning("leases expired", extra={"endpoint": endpoint.address, "count": expired})
+        self._draining = {key: left for key, left in self._draining.items() if left.ledger.requests}

@@ -1,0 +1,134 @@
+"""One routed request, from its booking to its release."""
+
+from enum import StrEnum
+
+from picker.latency.costs import attention_of, span_between
+from picker.load.demand import Demand
+from picker.load.ledger import Lease, Meter, Standing
+from picker.payloads.reply import Usage
+from picker.payloads.request import Api
+from picker.pool.endpoint import Endpoint
+
+# How far a reply that we cannot see is assumed to grow when the request sets no limit.
+UNSEEN_OUTPUT_LIMIT = 4096
+# A request waits out half of the step under way, then has one of its own.
+_STEPS_TO_FIRST_TOKEN = 1.5
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    CLIENT_ERROR = "client_error"  # the pod answered 4xx
+    SERVER_ERROR = "server_error"  # 5xx from the pod or the proxy, or an error inside the stream
+    ABORTED = "aborted"  # the client or the pod hung up
+
+
+class Dispatch:
+    def __init__(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
+        self.dispatched_at = now
+        self.first_token_at: float | None = None
+        self.seen_tokens = 0
+        # While tokens cannot be seen, the lease moves on at the endpoint's measured speed.
+        self.estimating = not demand.stream or demand.api is Api.OTHER
+        self._first_token_meter: Meter | None = None
+        self._ever_expired = False
+        self._estimated_until = now
+        self._estimated_steps = 0.0
+        self._book(demand, endpoint, now)
+
+    def rebook(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
+        """Corrects the booking: another pod served the request, or its body came after the pick."""
+        if self.lease.standing is Standing.RELEASED or self.seen_tokens:
+            return
+        self._withdraw_prefixes()
+        self.endpoint.ledger.release(self.lease, now)
+        if demand is not self.demand:
+            self.estimating = not demand.stream or demand.api is Api.OTHER
+        self._book(demand, endpoint, now)
+
+    def hear(self, new_tokens: int, now: float) -> None:
+        """Records part of the reply, which may hold no token."""
+        ledger, lease = self.endpoint.ledger, self.lease
+        if lease.standing is Standing.EXPIRED:
+            self._ever_expired = True
+        ledger.hear(lease, now)
+        if new_tokens:
+            self.seen_tokens += new_tokens
+            ledger.set_generated(lease, self.seen_tokens, now)
+            if self.first_token_at is None:
+                self.first_token_at, self.estimating = now, False
+                self._first_token_meter = ledger.read_meter(now)
+
+    def advance_estimate(self, now: float) -> None:
+        limit = self.demand.max_output_tokens
+        if limit is None:
+            limit = UNSEEN_OUTPUT_LIMIT * self.demand.sequences
+        if now <= self._estimated_until:
+            return
+        ledger = self.endpoint.ledger
+        step_seconds = self.endpoint.speed.costs.step_seconds(ledger.decoding_sequences, ledger.decode_tokens)
+        self._estimated_steps += (now - self._estimated_until) / step_seconds
+        self._estimated_until = now
+        ledger.set_generated(self.lease, min(limit, int(self._estimated_steps) * self.demand.sequences), now)
+
+    def release(self, outcome: Outcome, usage: Usage, now: float) -> None:
+        lease = self.lease
+        if outcome is Outcome.COMPLETED and lease.standing is Standing.BOOKED and not self._ever_expired:
+            self._learn_speed(usage, now)
+        elif outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR) and not self.seen_tokens:
+            self._withdraw_prefixes()
+        self.endpoint.ledger.release(lease, now)
+
+    def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
+        self.demand, self.endpoint = demand, endpoint
+        ledger, prefixes, costs = endpoint.ledger, endpoint.prefixes, endpoint.speed.costs
+        self._blocks_found = [prefixes.matched_blocks(chain) for chain in demand.chains]
+        self.cached_tokens = cached_tokens_on(endpoint, demand)
+        for chain in demand.chains:
+            prefixes.add(chain)
+        uncached = demand.prompt_tokens - self.cached_tokens
+        attention = attention_of(demand.prompt_tokens, uncached, demand.prompts)
+        self.lease = Lease(demand.prompt_tokens, uncached, attention, demand.sequences, now, heard_at=now)
+        self._start_meter = ledger.read_meter(now)
+        ledger.book(self.lease, now)
+        self._estimated_until = now + costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
+        self._estimated_steps = 0.0
+
+    def _withdraw_prefixes(self) -> None:
+        for chain, found in zip(self.demand.chains, self._blocks_found, strict=True):
+            self.endpoint.prefixes.withdraw(chain, found)
+
+    def _learn_speed(self, usage: Usage, now: float) -> None:
+        ledger, speed, lease = self.endpoint.ledger, self.endpoint.speed, self.lease
+        # Work that the ledger never saw would make the pod look slow.
+        if self.endpoint.outside.running or not (self.seen_tokens or usage.prompt_tokens):
+            return
+        output_tokens = usage.output_tokens or self.seen_tokens
+        ledger.set_generated(lease, max(1, output_tokens), now)
+        decode_steps = max(0.0, output_tokens / lease.sequences - 1)
+        end, first_token = ledger.read_meter(now), self._first_token_meter
+        if first_token is None:
+            span = span_between(self._start_meter, end, _STEPS_TO_FIRST_TOKEN + decode_steps)
+        else:
+            span = span_between(self._start_meter, first_token, _STEPS_TO_FIRST_TOKEN)
+        # The meter counted our guess at this request's prefill; its usage knows better.
+        prompt_tokens = usage.prompt_tokens or lease.prompt_tokens
+        cached = self.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+        uncached = max(1, prompt_tokens - cached)
+        attention = attention_of(prompt_tokens, uncached, self.demand.prompts)
+        speed.learn(
+            span._replace(
+                prefill_tokens=max(0, span.prefill_tokens - lease.uncached_tokens) + uncached,
+                attention=max(0, span.attention - lease.attention) + attention,
+            )
+        )
+        # A reply that arrived in one piece says nothing about the time between its tokens.
+        if first_token is not None and decode_steps >= 4 and end.at - first_token.at > decode_steps * 1e-4:
+            speed.learn(span_between(first_token, end, decode_steps))
+
+
+def cached_tokens_on(endpoint: Endpoint, demand: Demand) -> int:
+    matched = 0
+    for chain in demand.chains:
+        matched += endpoint.prefixes.matched_tokens(chain)
+    # A pod always computes the last token, for its logits.
+    return min(matched, demand.prompt_tokens - 1)

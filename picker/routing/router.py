@@ -1,0 +1,77 @@
+"""Picks an endpoint and books the request there, in one step."""
+
+from collections.abc import Collection
+from random import Random
+
+from picker.errors import RejectedError
+from picker.load.demand import DemandEstimator
+from picker.payloads.reply import Usage
+from picker.payloads.request import Api, RequestPayload
+from picker.pool.endpoint import Endpoint
+from picker.pool.pool import Pool
+from picker.routing import eligibility
+from picker.routing.dispatch import Dispatch, Outcome, cached_tokens_on
+from picker.routing.policy import Candidate, Policy
+
+SWEEP_INTERVAL_SECONDS = 0.1
+
+
+class Router:
+    """Synchronous, so that no other request can come between a pick and its booking."""
+
+    def __init__(self, pool: Pool, policy: Policy, random: Random, *, filter_by_model: bool = True) -> None:
+        self.pool = pool
+        self._policy = policy
+        self._random = random
+        self._filter_by_model = filter_by_model
+        self._sizes = DemandEstimator()
+        self._open: dict[Dispatch, None] = {}
+
+    def route(self, payload: RequestPayload, subset: Collection[str] | None, now: float) -> Dispatch:
+        """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it."""
+        endpoints = self._eligible(payload, subset)
+        demand = self._sizes.estimate(payload)
+        candidates = [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
+        dispatch = Dispatch(demand, self._policy.pick(demand, candidates, self._random).endpoint, now)
+        self._open[dispatch] = None
+        return dispatch
+
+    def revise(self, dispatch: Dispatch, payload: RequestPayload, now: float) -> None:
+        """Books the real body of a request that was routed on its headers."""
+        dispatch.rebook(self._sizes.estimate(payload), dispatch.endpoint, now)
+
+    def served_by(self, dispatch: Dispatch, address: str, now: float) -> None:
+        if address != dispatch.endpoint.address and (endpoint := self.pool.find(address)):
+            dispatch.rebook(dispatch.demand, endpoint, now)
+
+    def finish(self, dispatch: Dispatch, outcome: Outcome, usage: Usage | None, now: float) -> None:
+        if dispatch not in self._open:
+            return
+        del self._open[dispatch]
+        usage = usage or Usage(None, None, None)
+        dispatch.release(outcome, usage, now)
+        if outcome is Outcome.COMPLETED:
+            output_tokens = usage.output_tokens or dispatch.seen_tokens
+            self._sizes.learn(dispatch.demand, usage.prompt_tokens, output_tokens)
+
+    def sweep(self, now: float) -> None:
+        """Call every SWEEP_INTERVAL_SECONDS."""
+        self.pool.sweep(now)
+        for dispatch in self._open:
+            if dispatch.estimating:
+                dispatch.advance_estimate(now)
+
+    def _eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:
+        endpoints = self.pool.ready
+        if not endpoints:
+            raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")
+        if subset is not None:
+            endpoints = eligibility.in_subset(endpoints, subset)
+        if payload.model and self._filter_by_model:
+            serving = eligibility.serving(endpoints, payload.model)
+            # On a path that we do not know, `model` may mean something else.
+            if not serving and payload.api is not Api.OTHER:
+                self.pool.unknown_model_requests_total += 1
+                raise eligibility.unknown_model(payload.model)
+            endpoints = serving or endpoints
+        return eligibility.reachable(endpoints)

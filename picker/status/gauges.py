@@ -1,0 +1,78 @@
+"""Gauges that are read from the pool when Prometheus asks, so they cannot drift from it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from picker.extproc.uploads import UploadBudget
+from picker.pool.endpoint import Endpoint
+from picker.pool.pool import Pool
+
+_Reading = Callable[[Endpoint], float | None]
+
+# These include endpoints that have left the pool, until their last request ends.
+_LEDGER_GAUGES: dict[str, tuple[str, Callable[[Endpoint], int]]] = {
+    "prefill_tokens_in_flight": (
+        "Prompt tokens not expected to be cached, over requests with no first token yet.",
+        lambda endpoint: endpoint.ledger.prefill_tokens,
+    ),
+    "decode_tokens_in_flight": (
+        "Prompt plus generated tokens, over requests that are generating.",
+        lambda endpoint: endpoint.ledger.decode_tokens,
+    ),
+    "requests_in_flight": ("Live leases.", lambda endpoint: endpoint.ledger.requests),
+}
+
+_ENDPOINT_GAUGES: dict[str, tuple[str, _Reading]] = {
+    "reachable": ("0 while the pod refuses connections.", lambda endpoint: endpoint.reachable),
+    "waiting_requests": ("As the pod reports.", lambda endpoint: endpoint.report.waiting),
+    "running_requests": ("As the pod reports.", lambda endpoint: endpoint.report.running),
+    "kv_usage_ratio": ("As the pod reports.", lambda endpoint: endpoint.report.kv_usage),
+    "outside_requests": (
+        "Requests that the pod reports and this picker did not send.",
+        lambda endpoint: endpoint.outside.running + endpoint.outside.waiting,
+    ),
+    "indexed_tokens": ("Prompt tokens in the prefix index.", lambda endpoint: endpoint.prefixes.tokens),
+    "step_seconds": ("Learnt time of a near-empty step.", lambda endpoint: endpoint.speed.costs.step),
+    "token_seconds": ("Learnt time of a prefill token.", lambda endpoint: endpoint.speed.costs.token),
+}
+
+
+class PoolGauges(Collector):
+    def __init__(self, pool: Pool, uploads: UploadBudget, clock: Callable[[], float]) -> None:
+        self._pool = pool
+        self._uploads = uploads
+        self._clock = clock
+
+    def collect(self) -> Iterator[Metric]:
+        pool, now = self._pool, self._clock()
+        for name, (text, count) in _LEDGER_GAUGES.items():
+            family = GaugeMetricFamily(f"tokenway_{name}", text, labels=["endpoint"])
+            # A replaced pod and its successor can share an address.
+            totals: Counter[str] = Counter()
+            for endpoint in pool.ready_and_draining:
+                totals[endpoint.address] += count(endpoint)
+            for address, total in totals.items():
+                family.add_metric([address], total)
+            yield family
+        for name, (text, read) in _ENDPOINT_GAUGES.items():
+            yield self._by_endpoint(name, text, read)
+        yield self._by_endpoint(
+            "scrape_age_seconds", "Since its metrics were last read.", lambda each: now - each.reported_at
+        )
+        yield GaugeMetricFamily("tokenway_ready_endpoints", "Endpoints in the pool.", len(pool.ready))
+        yield GaugeMetricFamily(
+            "tokenway_buffered_request_bytes", "Request bodies held in memory.", self._uploads.held_bytes
+        )
+        yield CounterMetricFamily(
+            "tokenway_leases_expired", "Leases taken off by TTL or maximum age.", pool.leases_expired_total
+        )
+
+    def _by_endpoint(self, name: str, text: str, read: _Reading) -> Metric:
+        family = GaugeMetricFamily(f"tokenway_endpoint_{name}", text, labels=["endpoint"])
+        for endpoint in self._pool.ready:
+            if (value := read(endpoint)) is not None:
+                family.add_metric([endpoint.address], value)
+        return family

@@ -1,0 +1,99 @@
+"""Metrics and a log line for each request that ends. Neither ever holds a prompt."""
+
+import logging
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from picker.errors import RejectedError
+from picker.payloads.reply import Usage
+from picker.payloads.request import Api
+from picker.routing.dispatch import Dispatch, Outcome
+
+log = logging.getLogger(__name__)
+
+MAX_MODEL_LABELS = 100
+MAX_MODEL_NAME_LENGTH = 200
+_OTHER_MODELS = "other"
+_LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600, 1800)
+_TOKEN_TIME_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
+
+
+class TrafficMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"tokenway_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"tokenway_{name}", text, ["model"], registry=registry, buckets=buckets)
+
+        self._models: set[str] = set()
+        self._requests = counter("requests", "Routed requests that ended.", "model", "api", "outcome")
+        self._rejected = counter("requests_rejected", "Requests that the picker answered itself.", "reason")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of completed requests.", "model")
+        self._cached = counter("cached_tokens", "Prompt tokens that pods reported as cached.", "model")
+        self._expected = counter("expected_cached_tokens", "Prompt tokens that the index found.", "model")
+        self._output = counter("output_tokens", "Output tokens of completed requests.", "model")
+        self._duration = histogram("request_duration_seconds", "From pick to last byte.", _LATENCY_BUCKETS)
+        self._ttft = histogram("time_to_first_token_seconds", "From pick, for streams.", _LATENCY_BUCKETS)
+        self._tpot = histogram("time_per_output_token_seconds", "Mean of each stream.", _TOKEN_TIME_BUCKETS)
+
+    def rejected(self, error: RejectedError, request_id: str) -> None:
+        self._rejected.labels(error.code).inc()
+        log.info(
+            "request rejected", extra={"request_id": request_id, "status": error.status, "reason": error.code}
+        )
+
+    def finished(
+        self,
+        dispatch: Dispatch,
+        outcome: Outcome,
+        usage: Usage | None,
+        status: int | None,
+        request_id: str,
+        now: float,
+    ) -> None:
+        model = self._model_label(dispatch, outcome)
+        self._requests.labels(model, dispatch.demand.api.value, outcome.value).inc()
+        usage = usage or Usage(None, None, None)
+        prompt_tokens = usage.prompt_tokens or dispatch.demand.prompt_tokens
+        output_tokens = usage.output_tokens or dispatch.seen_tokens
+        if outcome is Outcome.COMPLETED and dispatch.demand.api is not Api.OTHER:
+            self._prompt.labels(model).inc(prompt_tokens)
+            self._cached.labels(model).inc(usage.cached_tokens or 0)
+            self._expected.labels(model).inc(dispatch.cached_tokens)
+            self._output.labels(model).inc(output_tokens)
+            self._observe_latency(dispatch, model, output_tokens, now)
+        level = logging.WARNING if outcome is Outcome.SERVER_ERROR else logging.DEBUG
+        if log.isEnabledFor(level):
+            fields = {
+                "request_id": request_id,
+                "endpoint": dispatch.endpoint.address,
+                "model": model,
+                "outcome": outcome.value,
+                "status": status,
+                "prompt_tokens": prompt_tokens,
+                "expected_cached_tokens": dispatch.cached_tokens,
+                "output_tokens": output_tokens,
+                "seconds": round(now - dispatch.dispatched_at, 4),
+            }
+            log.log(level, "request ended", extra=fields)
+
+    def _observe_latency(self, dispatch: Dispatch, model: str, output_tokens: int, now: float) -> None:
+        self._duration.labels(model).observe(now - dispatch.dispatched_at)
+        if dispatch.first_token_at is not None:
+            self._ttft.labels(model).observe(dispatch.first_token_at - dispatch.dispatched_at)
+            later_tokens = output_tokens / dispatch.demand.sequences - 1
+            if later_tokens >= 1:
+                self._tpot.labels(model).observe((now - dispatch.first_token_at) / later_tokens)
+
+    def _model_label(self, dispatch: Dispatch, outcome: Outcome) -> str:
+        """A name earns a label only once a pod has listed or served it, and only while there is room."""
+        model, listed = dispatch.demand.model or "", dispatch.endpoint.models
+        if model in self._models:
+            return model
+        genuine = model in listed.names if listed else outcome is Outcome.COMPLETED
+        fits = len(self._models) < MAX_MODEL_LABELS and len(model) <= MAX_MODEL_NAME_LENGTH
+        if model and genuine and fits and model.isprintable():
+            self._models.add(model)
+            return model
+        return _OTHER_MODELS

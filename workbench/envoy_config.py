@@ -1,0 +1,169 @@
+"""The Envoy configuration that puts the picker in the request path."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from envoy_data_plane.envoy.config.bootstrap import v3 as bootstrap
+from envoy_data_plane.envoy.config.cluster import v3 as cluster
+from envoy_data_plane.envoy.config.core import v3 as core
+from envoy_data_plane.envoy.config.endpoint import v3 as endpoint
+from envoy_data_plane.envoy.config.listener import v3 as listener
+from envoy_data_plane.envoy.config.route import v3 as route
+from envoy_data_plane.envoy.extensions.filters.http.ext_proc import v3 as ext_proc
+from envoy_data_plane.envoy.extensions.filters.http.router import v3 as router
+from envoy_data_plane.envoy.extensions.filters.network.http_connection_manager import v3 as http
+from envoy_data_plane.envoy.extensions.transport_sockets.tls import v3 as tls
+from envoy_data_plane.envoy.extensions.upstreams.http import v3 as upstreams
+from envoy_data_plane.envoy.type.metadata import v3 as metadata
+from envoy_data_plane.google.protobuf import Any as Packed
+
+from picker.extproc import headers
+
+# Every request holds a gRPC stream, and Envoy's default of 1,024 would fail the rest with 500.
+MAX_CONCURRENT_REQUESTS = 40_000
+# A queued or non-streaming request is silent for long; Envoy's default would cut it after five minutes.
+_SILENCE_LIMIT = timedelta(hours=1)
+_UPLOAD_LIMIT = timedelta(minutes=5)
+# Shorter than vLLM's keep-alive of five seconds, so a connection is never reused as the pod closes it.
+_POD_IDLE_LIMIT = timedelta(seconds=4)
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    host: str
+    port: int
+    picker_port: int
+    picker_tls: bool = True
+
+
+def envoy_config(gateway: Gateway) -> dict[str, Any]:
+    resources = bootstrap.BootstrapStaticResources(
+        listeners=[_listener(gateway)], clusters=[_picker_cluster(gateway), _pods_cluster()]
+    )
+    return bootstrap.Bootstrap(static_resources=resources).to_dict()
+
+
+def _listener(gateway: Gateway) -> listener.Listener:
+    to_pods = route.Route(
+        match=route.RouteMatch(prefix="/"),
+        route=route.RouteAction(cluster="pods", timeout=timedelta(0)),  # a stream has no fixed length
+    )
+    manager = http.HttpConnectionManager(
+        stat_prefix="tokenway",
+        use_remote_address=True,  # which also makes Envoy drop a client's x-envoy-* control headers
+        preserve_external_request_id=True,
+        stream_idle_timeout=_SILENCE_LIMIT,
+        request_timeout=_UPLOAD_LIMIT,
+        upgrade_configs=[http.HttpConnectionManagerUpgradeConfig(upgrade_type="websocket")],
+        route_config=route.RouteConfiguration(
+            virtual_hosts=[route.VirtualHost(name="all", domains=["*"], routes=[to_pods])]
+        ),
+        http_filters=[
+            http.HttpFilter(name="envoy.filters.http.ext_proc", typed_config=Packed.pack(_processor())),
+            http.HttpFilter(name="envoy.filters.http.router", typed_config=Packed.pack(router.Router())),
+        ],
+    )
+    only_filter = listener.Filter(
+        name="envoy.filters.network.http_connection_manager", typed_config=Packed.pack(manager)
+    )
+    return listener.Listener(
+        name="inference",
+        address=_address(gateway.host, gateway.port),
+        enable_reuse_port=False,  # otherwise a second Envoy would silently share the port
+        filter_chains=[listener.FilterChain(filters=[only_filter])],
+    )
+
+
+def _processor() -> ext_proc.ExternalProcessor:
+    send = ext_proc.ProcessingModeHeaderSendMode.SEND
+    full_duplex = ext_proc.ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED
+    return ext_proc.ExternalProcessor(
+        grpc_service=core.GrpcService(envoy_grpc=core.GrpcServiceEnvoyGrpc(cluster_name="picker")),
+        processing_mode=ext_proc.ProcessingMode(
+            request_header_mode=send,
+            response_header_mode=send,
+            request_body_mode=full_duplex,
+            response_body_mode=full_duplex,
+            request_trailer_mode=send,
+            response_trailer_mode=send,
+        ),
+        message_timeout=_UPLOAD_LIMIT,
+        response_attributes=[headers.UPSTREAM_ADDRESS],
+        metadata_options=ext_proc.MetadataOptions(
+            forwarding_namespaces=ext_proc.MetadataOptionsMetadataNamespaces(
+                untyped=[headers.SUBSET_NAMESPACE]
+            ),
+            receiving_namespaces=ext_proc.MetadataOptionsMetadataNamespaces(untyped=[headers.LB_NAMESPACE]),
+        ),
+    )
+
+
+def _picker_cluster(gateway: Gateway) -> cluster.Cluster:
+    picker = endpoint.LbEndpoint(
+        endpoint=endpoint.Endpoint(address=_address("127.0.0.1", gateway.picker_port))
+    )
+    # The picker is on loopback with a self-signed certificate, so there is nothing to verify.
+    secure = tls.UpstreamTlsContext(common_tls_context=tls.CommonTlsContext(alpn_protocols=["h2"]))
+    socket = core.TransportSocket(name="envoy.transport_sockets.tls", typed_config=Packed.pack(secure))
+    return cluster.Cluster(
+        name="picker",
+        type=cluster.ClusterDiscoveryType.STATIC,
+        connect_timeout=timedelta(seconds=5),
+        load_assignment=endpoint.ClusterLoadAssignment(
+            cluster_name="picker", endpoints=[endpoint.LocalityLbEndpoints(lb_endpoints=[picker])]
+        ),
+        circuit_breakers=_circuit_breakers(),
+        typed_extension_protocol_options=_protocol_options(
+            upstreams.HttpProtocolOptionsExplicitHttpConfig(
+                http2_protocol_options=core.Http2ProtocolOptions()
+            )
+        ),
+        transport_socket=socket if gateway.picker_tls else None,
+    )
+
+
+def _pods_cluster() -> cluster.Cluster:
+    # The destination comes from metadata, which only the picker can set, and never from a header.
+    destination = metadata.MetadataKey(
+        key=headers.LB_NAMESPACE, path=[metadata.MetadataKeyPathSegment(key=headers.DESTINATION)]
+    )
+    return cluster.Cluster(
+        name="pods",
+        type=cluster.ClusterDiscoveryType.ORIGINAL_DST,
+        lb_policy=cluster.ClusterLbPolicy.CLUSTER_PROVIDED,
+        original_dst_lb_config=cluster.ClusterOriginalDstLbConfig(metadata_key=destination),
+        connect_timeout=timedelta(seconds=5),
+        circuit_breakers=_circuit_breakers(),
+        typed_extension_protocol_options=_protocol_options(
+            upstreams.HttpProtocolOptionsExplicitHttpConfig(
+                http_protocol_options=core.Http1ProtocolOptions()
+            ),
+            idle_timeout=_POD_IDLE_LIMIT,
+        ),
+    )
+
+
+def _protocol_options(
+    protocol: upstreams.HttpProtocolOptionsExplicitHttpConfig, idle_timeout: timedelta | None = None
+) -> dict[str, Packed]:
+    options = upstreams.HttpProtocolOptions(
+        explicit_http_config=protocol,
+        common_http_protocol_options=core.HttpProtocolOptions(idle_timeout=idle_timeout),
+    )
+    return {"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": Packed.pack(options)}
+
+
+def _circuit_breakers() -> cluster.CircuitBreakers:
+    limit = MAX_CONCURRENT_REQUESTS
+    return cluster.CircuitBreakers(
+        thresholds=[
+            cluster.CircuitBreakersThresholds(
+                max_connections=limit, max_pending_requests=limit, max_requests=limit
+            )
+        ]
+    )
+
+
+def _address(host: str, port: int) -> core.Address:
+    return core.Address(socket_address=core.SocketAddress(address=host, port_value=port))
