@@ -48,10 +48,12 @@ def _listener(gateway: Gateway) -> listener.Listener:
     to_pods = route.Route(
         match=route.RouteMatch(prefix="/"),
         route=route.RouteAction(cluster="pods", timeout=timedelta(0)),  # a stream has no fixed length
+        # A mesh sidecar further on might obey it, and ext-proc may not touch x-envoy-* headers.
+        request_headers_to_remove=["x-envoy-original-dst-host"],
     )
     manager = http.HttpConnectionManager(
         stat_prefix="tokenway",
-        use_remote_address=True,  # which also makes Envoy drop a client's x-envoy-* control headers
+        use_remote_address=True,  # Envoy then drops a client's retry and timeout headers
         preserve_external_request_id=True,
         stream_idle_timeout=_SILENCE_LIMIT,
         request_timeout=_UPLOAD_LIMIT,
@@ -89,6 +91,7 @@ def _processor() -> ext_proc.ExternalProcessor:
             response_trailer_mode=send,
         ),
         message_timeout=_UPLOAD_LIMIT,
+        allow_content_length_header=True,  # else every body is re-sent chunked; the picker keeps it true
         response_attributes=[headers.UPSTREAM_ADDRESS],
         metadata_options=ext_proc.MetadataOptions(
             forwarding_namespaces=ext_proc.MetadataOptionsMetadataNamespaces(

@@ -65,6 +65,7 @@ def start_envoy(processes: Processes, config: dict[str, Any], folder: Path, work
     path = folder / f"envoy-{place['portValue']}.json"
     path.write_text(json.dumps(config))
     flags = ["--concurrency", str(workers), "--log-level", "error", "--disable-hot-restart"]
+    flags.append("--allow-unknown-static-fields")  # for an Envoy on PATH that is older than our settings
     processes.start("Envoy", [find_envoy(), "--config-path", os.fspath(path), *flags])
     processes.wait_until(lambda: _accepts(reachable_host(place["address"]), place["portValue"]), "Envoy")
 

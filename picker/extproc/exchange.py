@@ -58,11 +58,13 @@ class Exchange:
 
     def _handle(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
         kind = message.WhichOneof("request")
+        if (kind == "request_headers") == bool(self._request.request_id):
+            raise ProtocolError("a stream has one request_headers message, its first")
         if kind == "response_body":
             return self._on_reply_body(message.response_body, now)
         if kind == "request_body":
             return self._request.on_body(message, now)
-        if kind == "request_headers" and not self._request.request_id:
+        if kind == "request_headers":
             if message.HasField("protocol_config"):
                 self._reply_mode = message.protocol_config.response_body_mode
             return self._request.on_headers(message, now)

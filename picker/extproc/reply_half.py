@@ -60,4 +60,4 @@ class ReplyHalf:
             return Outcome.SERVER_ERROR
         if self.status >= 400:
             return Outcome.CLIENT_ERROR
-        return Outcome.COMPLETED if complete else Outcome.ABORTED
+        return Outcome.COMPLETED if complete or self.reader.done else Outcome.ABORTED

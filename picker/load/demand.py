@@ -101,6 +101,8 @@ class DemandEstimator:
 
 
 def _chains(payload: RequestPayload, tokens_per_byte: float) -> tuple[BlockChain, ...]:
+    if payload.api is Api.OTHER and payload.max_output_tokens == 0:
+        return ()  # only tokenised, so never cached
     seed = chain_seed(payload.model or "", payload.cache_salt)
     chains, blocks = [], 0
     for prompt in payload.prompts[:MAX_INDEXED_PROMPTS]:

@@ -85,9 +85,7 @@ _decode = msgspec.json.Decoder(Event).decode
 
 
 def decode_event(data: bytes) -> Event | None:
-    """None for [DONE] and for anything else that is not an event of a known shape."""
-    if data == b"[DONE]":
-        return None
+    """None for anything that is not an event of a known shape."""
     try:
         return _decode(data)
     except (msgspec.ValidationError, RecursionError):

@@ -10,13 +10,14 @@ __all__ = ["ReplyReader", "Usage"]
 class ReplyReader:
     """Reads one reply body. No result depends on where its chunks were cut."""
 
-    __slots__ = ("_scanner", "_splitter", "_tokens", "failed", "is_event_stream", "readable", "usage")
+    __slots__ = ("_scanner", "_splitter", "_tokens", "done", "failed", "is_event_stream", "readable", "usage")
 
     def __init__(self, content_type: str, content_encoding: str = "") -> None:
         self.is_event_stream = "text/event-stream" in content_type.lower()
         self.readable = content_encoding.strip().lower() in ("", "identity")
         self.usage: Usage | None = None
         self.failed = False
+        self.done = False  # the closing event has passed; many clients hang up on it
         self._tokens = 0
         self._splitter = EventSplitter()
         self._scanner = UsageScanner()
@@ -48,7 +49,9 @@ class ReplyReader:
             else:
                 name, data = read_fields(text)
                 self.failed |= name == b"error"
-            if data and (event := decode_event(data)) is not None:
+            if data == b"[DONE]":
+                self.done = True
+            elif data and (event := decode_event(data)) is not None:
                 self._read_event(event)
         return self._tokens - tokens_before
 
@@ -56,6 +59,8 @@ class ReplyReader:
         self._tokens += event.count_tokens(self._tokens > 0)
         if event.is_error():
             self.failed = True
+        if event.type in ("response.completed", "response.incomplete", "message_stop"):
+            self.done = True
         if event.usage is not None:
             self._settle(read_usage(event.usage, self.usage))
         elif isinstance(event.response, Envelope):

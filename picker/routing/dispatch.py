@@ -30,6 +30,7 @@ class Dispatch:
         # While tokens cannot be seen, the lease moves on at the endpoint's measured speed.
         self.estimating = not demand.stream or demand.api is Api.OTHER
         self._first_token_meter: Meter | None = None
+        self._first_burst_tokens = 0
         self._ever_expired = False
         self._estimated_until = now
         self._estimated_steps = 0.0
@@ -56,7 +57,7 @@ class Dispatch:
             ledger.set_generated(lease, self.seen_tokens, now)
             if self.first_token_at is None:
                 self.first_token_at, self.estimating = now, False
-                self._first_token_meter = ledger.read_meter(now)
+                self._first_token_meter, self._first_burst_tokens = ledger.read_meter(now), new_tokens
 
     def advance_estimate(self, now: float) -> None:
         limit = self.demand.max_output_tokens
@@ -104,12 +105,11 @@ class Dispatch:
             return
         output_tokens = usage.output_tokens or self.seen_tokens
         ledger.set_generated(lease, max(1, output_tokens), now)
-        decode_steps = max(0.0, output_tokens / lease.sequences - 1)
         end, first_token = ledger.read_meter(now), self._first_token_meter
-        if first_token is None:
-            span = span_between(self._start_meter, end, _STEPS_TO_FIRST_TOKEN + decode_steps)
-        else:
-            span = span_between(self._start_meter, first_token, _STEPS_TO_FIRST_TOKEN)
+        # The first thing seen may hold many tokens: all of them, if the reply did not stream.
+        first_tokens = self._first_burst_tokens or output_tokens
+        first_steps = _STEPS_TO_FIRST_TOKEN + max(0.0, first_tokens / lease.sequences - 1)
+        span = span_between(self._start_meter, first_token or end, first_steps)
         # The meter counted our guess at this request's prefill; its usage knows better.
         prompt_tokens = usage.prompt_tokens or lease.prompt_tokens
         cached = self.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
@@ -121,7 +121,8 @@ class Dispatch:
                 attention=max(0, span.attention - lease.attention) + attention,
             )
         )
-        # A reply that arrived in one piece says nothing about the time between its tokens.
+        decode_steps = (output_tokens - first_tokens) / lease.sequences
+        # No model steps in under 0.1 ms: such a reply was held up somewhere and then let go at once.
         if first_token is not None and decode_steps >= 4 and end.at - first_token.at > decode_steps * 1e-4:
             speed.learn(span_between(first_token, end, decode_steps))
 

@@ -1,0 +1,89 @@
+"""tokenway up, as a newcomer meets it."""
+
+import contextlib
+import json
+import signal
+import subprocess
+
+import openai
+import psutil
+import pytest
+
+from tests.waiting import DEADLINE_SECONDS
+from workbench.commands.up import DEFAULT_MODEL
+from workbench.processes import free_port
+from workbench.stack import tokenway_command
+
+
+@contextlib.contextmanager
+def up(*flags):
+    port = free_port()
+    command = tokenway_command("up", "--port", port, "--metrics-port", free_port(), *flags)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            printed = ""
+            while "Ctrl-C" not in printed:
+                line = process.stdout.readline()
+                assert line, printed
+                printed += line
+            yield process, f"http://127.0.0.1:{port}/v1", printed
+        finally:
+            process.terminate()
+
+
+def assert_all_end(children):
+    _, alive = psutil.wait_procs(children, timeout=DEADLINE_SECONDS)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.timeout(900)  # the first run downloads the model
+def test_the_openai_client_gets_a_streamed_answer_and_ctrl_c_leaves_nothing():
+    with up() as (process, url, printed), openai.OpenAI(base_url=url, api_key="unused") as client:
+        assert url in printed
+        children = psutil.Process(process.pid).children(recursive=True)
+        assert len(children) == 4
+        assert [model.id for model in client.models.list()] == [DEFAULT_MODEL]
+
+        def ask(messages):
+            *chunks, last = client.chat.completions.create(
+                model=DEFAULT_MODEL,
+                messages=messages,
+                temperature=0,
+                max_tokens=20,
+                stream=True,
+                stream_options={"include_usage": True},
+            )
+            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks), last.usage
+
+        first = [{"role": "user", "content": "What is the capital of France? Answer in one short sentence."}]
+        answer, usage = ask(first)
+        assert (answer, usage.prompt_tokens) == ("The capital of France is Paris.", 43)
+        _, usage = ask(
+            [*first, {"role": "assistant", "content": answer}, {"role": "user", "content": "Italy?"}]
+        )
+        assert usage.prompt_tokens_details.cached_tokens == 48
+
+        process.send_signal(signal.SIGINT)
+        assert process.wait(DEADLINE_SECONDS) == 0
+        assert not any(child.is_running() for child in children)
+        assert "Traceback" not in process.stdout.read()
+
+
+def test_the_printed_curl_line_works_and_sigkill_leaves_nothing():
+    with up("--simulated", "--pods", 3) as (process, _, printed):
+        children = psutil.Process(process.pid).children(recursive=True)
+        (curl,) = (line for line in printed.splitlines() if line.startswith("curl "))
+        reply = json.loads(subprocess.run(curl, shell=True, capture_output=True, check=True).stdout)
+        assert reply["choices"][0]["message"]["content"]
+        process.kill()
+        assert len(children) == 5
+        assert_all_end(children)
+
+
+def test_everything_stops_when_the_picker_dies():
+    with up("--simulated", "--pods", 1) as (process, _, _):
+        children = psutil.Process(process.pid).children()
+        next(child for child in children if "picker" in child.cmdline()).kill()
+        assert process.wait(DEADLINE_SECONDS) == 1
+        assert "picker exited" in process.stdout.read()
+        assert_all_end(children)

@@ -1,0 +1,36 @@
+"""A router with no I/O, and payloads for it."""
+
+from array import array
+from random import Random
+
+from picker.load.ledger import LeaseLimits
+from picker.payloads.request import Api, RequestPayload, Segment
+from picker.pool.pool import Pool
+from picker.pool.report import PodReport
+from picker.pool.spec import EndpointSpec
+from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from picker.routing.router import Router
+
+
+def address(number):
+    return f"127.0.0.1:{8000 + number}"
+
+
+def new_router(pods=1, policy=DEFAULT_POLICY, ttl=300, max_age=3600):
+    pool = Pool(LeaseLimits(ttl, max_age))
+    pool.update([EndpointSpec(address(number)) for number in range(pods)], 0)
+    return Router(pool, POLICIES[policy](), Random(0))
+
+
+def tokens(size, first=0, **fields):
+    """Different `first` values give prompts that share nothing."""
+    ids = array("I", [first, *range(1, size)])
+    return RequestPayload(Api.COMPLETIONS, ((Segment(ids.tobytes(), size),),), **{"stream": True, **fields})
+
+
+def chat(*messages, **fields):
+    return RequestPayload(Api.CHAT, (tuple(Segment(text.encode()) for text in messages),), **fields)
+
+
+def scrape(endpoint, now, **figures):
+    endpoint.accept_report(PodReport(**figures), endpoint.start_scrape(now), now)
