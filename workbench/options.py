@@ -1,6 +1,7 @@
 """Flags as Kubernetes users expect them: Go-style booleans and durations, sizes, and TOKENWAY_* variables."""
 
 import re
+import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -70,4 +71,12 @@ class ByteSize(click.ParamType[int]):
         return size
 
 
-host_option = option("--host", default="127.0.0.1", help="Address to listen on.")
+def _check_host(ctx: click.Context, param: click.Parameter, host: str) -> str:
+    try:
+        socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        raise click.BadParameter(f"{host!r} is neither an IP address nor a known name") from None
+    return host
+
+
+host_option = option("--host", default="127.0.0.1", callback=_check_host, help="Address to listen on.")

@@ -1,5 +1,6 @@
 """Child processes that never outlive their parent."""
 
+import contextlib
 import ctypes
 import functools
 import random
@@ -21,24 +22,24 @@ class LaunchError(Exception):
     """Something could not be started. The message is one line that names the cause."""
 
 
-def check_port(host: str, port: int) -> None:
+def claim_port(host: str, port: int) -> int:
+    """Checks that the port is free, and keeps this process from handing it out again."""
+    if port in _handed_out_ports:
+        raise LaunchError(f"port {port} is asked for twice")
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise LaunchError(f"cannot listen on {host}:{port}: {cause}") from None
+    _handed_out_ports.add(port)
+    return port
 
 
 def free_port(preferred: int | None = None) -> int:
     """A loopback port that is free now, and that this process has not handed out before."""
     for port in filter(None, [preferred, *random.SystemRandom().sample(range(*_PORT_RANGE), 200)]):
-        if port not in _handed_out_ports:
-            try:
-                check_port("127.0.0.1", port)
-            except LaunchError:
-                continue
-            _handed_out_ports.add(port)
-            return port
+        with contextlib.suppress(LaunchError):
+            return claim_port("127.0.0.1", port)
     raise LaunchError("found no free port on 127.0.0.1")
 
 

@@ -95,7 +95,7 @@ class Exchange:
         reply = self._current_reply()
         to_send = reply.on_body(body.body, now, last=body.end_of_stream)
         # Before the last piece leaves: a client that has its whole reply finds the load gone.
-        if body.end_of_stream:
+        if reply.ended:
             self._settle(reply.outcome(complete=True))
         return to_send
 

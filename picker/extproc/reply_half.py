@@ -24,6 +24,8 @@ class ReplyHalf:
         fields = headers.read_headers(message)
         self.status = headers.read_number(fields, ":status") or 200
         self.reader = ReplyReader(fields.get("content-type", ""), fields.get("content-encoding", ""))
+        self.ended = False
+        self._bytes_left = headers.read_number(fields, "content-length")
         self._mode = mode
         self._dispatch = dispatch
         self._restorer = restorer if self.reader.readable and mode != wire.NONE else None
@@ -37,7 +39,11 @@ class ReplyHalf:
 
     def on_body(self, chunk: bytes, now: float, *, last: bool) -> Iterable[bytes]:
         tokens = self.reader.feed(chunk)
-        if last:
+        if self._bytes_left is not None:
+            self._bytes_left -= len(chunk)
+        # A client that knows the length is done before Envoy's closing empty chunk, and may hang up.
+        if not self.ended and (last or self._bytes_left == 0):
+            self.ended = True
             tokens += self.reader.finish()
         if self._dispatch is not None:
             self._dispatch.hear(tokens, now)

@@ -42,8 +42,8 @@ def span_between(start: Meter, end: Meter, steps: float) -> Span:
     return Span(
         seconds=seconds,
         steps=steps,
-        prefill_tokens=end.prefilled_tokens - start.prefilled_tokens,
-        attention=end.prefilled_attention - start.prefilled_attention,
+        prefill_tokens=max(0, end.prefilled_tokens - start.prefilled_tokens),
+        attention=max(0, end.prefilled_attention - start.prefilled_attention),
         decoded_tokens=steps * (end.decoding_seconds - start.decoding_seconds) / seconds,
         context_tokens=steps * (end.context_seconds - start.context_seconds) / seconds,
         doubtful_tokens=start.pending_tokens + end.pending_tokens,

@@ -47,10 +47,10 @@ class Meter(NamedTuple):
 
 
 class Census(NamedTuple):
-    """A pod's own count of its requests, taken at some moment after `asked_at`."""
+    """A pod's own count, taken at some moment after `asked_at`. Each sample or listed prompt is one."""
 
     asked_at: float
-    requests: int
+    sequences: int
 
 
 class Ledger:
@@ -63,7 +63,6 @@ class Ledger:
         self.decode_tokens = 0
         self.decoding_sequences = 0
         self.context_tokens = 0  # prompt plus generated tokens of every lease, in either phase
-        self.booked_requests_total = 0
         self.booked_sequences_total = 0
         self._vouched_at = now
         self._meter = Meter(now, 0, 0.0, 0.0, 0.0, 0)
@@ -76,7 +75,6 @@ class Ledger:
     def book(self, lease: Lease, now: float) -> None:
         lease.standing = Standing.BOOKED
         self.leases[lease] = None
-        self.booked_requests_total += 1
         self.booked_sequences_total += lease.sequences
         self._post(lease, 1, now)
 
@@ -97,12 +95,10 @@ class Ledger:
         self._vouched_at = now
 
     def set_generated(self, lease: Lease, tokens: int, now: float) -> None:
-        """The first token moves a lease from prefill to decode, for good."""
-        if tokens < 1:
-            return
+        """A lease is in decode from its first token on."""
         if lease.standing is not Standing.BOOKED:
             lease.generated_tokens = tokens
-        elif lease.generated_tokens:
+        elif bool(tokens) == bool(lease.generated_tokens):
             added = tokens - lease.generated_tokens
             lease.generated_tokens = tokens
             self.decode_tokens += added
@@ -111,9 +107,10 @@ class Ledger:
             self._post(lease, -1, now)
             lease.generated_tokens = tokens
             self._post(lease, 1, now)
+            sign = 1 if tokens else -1  # only an estimate is ever taken back
             self._meter = self._meter._replace(
-                prefilled_tokens=self._meter.prefilled_tokens + lease.uncached_tokens,
-                prefilled_attention=self._meter.prefilled_attention + lease.attention,
+                prefilled_tokens=self._meter.prefilled_tokens + sign * lease.uncached_tokens,
+                prefilled_attention=self._meter.prefilled_attention + sign * lease.attention,
             )
 
     def expire(self, now: float, census: Census | None) -> int:
@@ -170,5 +167,11 @@ def _most_overdue(leases: list[Lease], heard_by: float, census: Census | None) -
     if census is None or not overdue:
         return overdue
     # A census gives a count, not identities: only as many go as the pod has surely lost.
-    missing = sum(lease.started_at <= census.asked_at for lease in leases) - census.requests
-    return sorted(overdue, key=lambda lease: lease.heard_at)[: max(0, missing)]
+    missing = sum(lease.sequences for lease in leases if lease.started_at <= census.asked_at)
+    missing -= census.sequences
+    lost = []
+    for lease in sorted(overdue, key=lambda lease: lease.heard_at):
+        if lease.sequences <= missing:
+            missing -= lease.sequences
+            lost.append(lease)
+    return lost

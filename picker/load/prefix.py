@@ -68,6 +68,7 @@ class PrefixIndex:
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
         self._block_tokens: OrderedDict[int, int] = OrderedDict()
+        self._reused: set[int] = set()  # blocks that more than one request has added
 
     def __len__(self) -> int:
         return len(self._block_tokens)
@@ -90,20 +91,25 @@ class PrefixIndex:
             block = chain.hashes[index]
             if block in blocks:
                 blocks.move_to_end(block)
+                self._reused.add(block)
             else:
                 blocks[block] = tokens = offsets[index + 1] - offsets[index]
                 self.tokens += tokens
 
-    def withdraw(self, chain: BlockChain, keep_blocks: int) -> None:
-        """Takes back the blocks that were added for a request which the pod never ran."""
-        for block in chain.hashes[keep_blocks:]:
-            self.tokens -= self._block_tokens.pop(block, 0)
+    def withdraw(self, chain: BlockChain) -> None:
+        """Takes back a request that the pod never ran, but not the blocks that it shares with others."""
+        for block in chain.hashes:
+            if block not in self._reused:
+                self.tokens -= self._block_tokens.pop(block, 0)
 
     def clear(self) -> None:
         self._block_tokens.clear()
+        self._reused.clear()
         self.tokens = 0
 
     def _evict(self) -> None:
         blocks = self._block_tokens
         while self.tokens > self.capacity_tokens or len(blocks) > MAX_BLOCKS_PER_ENDPOINT:
-            self.tokens -= blocks.popitem(last=False)[1]
+            block, tokens = blocks.popitem(last=False)
+            self._reused.discard(block)
+            self.tokens -= tokens

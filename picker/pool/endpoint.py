@@ -12,11 +12,8 @@ NO_REPORT = PodReport()
 
 
 class ScrapeStart(NamedTuple):
-    """The ledger when a scrape was sent: its booking counters, less what it held."""
-
     at: float
-    ended_requests: int
-    ended_sequences: int
+    ended_sequences: int  # all that the ledger had ever booked and taken off again
 
 
 class OutsideLoad(NamedTuple):
@@ -43,13 +40,13 @@ class Endpoint:
         self.models: ServedModels | None = None
         self.labelled_models: frozenset[str] = frozenset()
 
+    @property
+    def own_waiting(self) -> int:
+        """Sequences of ours in the pod's queue."""
+        return (self.report.waiting or 0) - self.outside.waiting
+
     def start_scrape(self, now: float) -> ScrapeStart:
-        ledger = self.ledger
-        return ScrapeStart(
-            now,
-            ledger.booked_requests_total - ledger.requests,
-            ledger.booked_sequences_total - ledger.sequences,
-        )
+        return ScrapeStart(now, self.ledger.booked_sequences_total - self.ledger.sequences)
 
     def accept_report(self, report: PodReport, start: ScrapeStart, now: float) -> None:
         self.report, self.reported_at = report, now
@@ -62,9 +59,10 @@ class Endpoint:
         held = report.running + (report.waiting or 0)
         self.census = Census(start.at, held)
         # The pod counted at some moment of the scrape, so any lease alive during it may be included.
-        if held >= self.ledger.booked_requests_total - start.ended_requests:
+        ours = self.ledger.booked_sequences_total - start.ended_sequences
+        if held >= ours:
             self.ledger.vouch(now)
-        self.outside = self._outside_load(held - (self.ledger.booked_sequences_total - start.ended_sequences))
+        self.outside = self._outside_load(held - ours)
 
     def forget_report(self) -> None:
         self.report, self.census, self.outside = NO_REPORT, None, OutsideLoad()

@@ -61,7 +61,15 @@ class Scraper:
         await self._session.close()
 
     async def _watch(self, endpoint: Endpoint) -> None:
-        await asyncio.gather(self._follow_metrics(endpoint), self._follow_models(endpoint))
+        while True:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._follow_metrics(endpoint))
+                    tasks.create_task(self._follow_models(endpoint))
+            except Exception:
+                log.exception("scraping failed", extra={"endpoint": endpoint.address})
+                self._unasked.discard(endpoint)
+                await asyncio.sleep(_LIST_MODELS_SECONDS)
 
     async def _follow_metrics(self, endpoint: Endpoint) -> None:
         paths = deque(METRICS_PATHS)

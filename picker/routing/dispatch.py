@@ -71,6 +71,14 @@ class Dispatch:
         self._estimated_until = now
         ledger.set_generated(self.lease, min(limit, int(self._estimated_steps) * self.demand.sequences), now)
 
+    def hold_in_queue(self, now: float) -> None:
+        """The pod says that it has not started, so any progress that we assumed is taken back."""
+        lease = self.lease
+        self.endpoint.ledger.set_generated(lease, 0, now)
+        own_prefill = self.endpoint.speed.costs.prefill_seconds(lease.uncached_tokens, lease.attention)
+        self._estimated_until = max(self._estimated_until, now + own_prefill)
+        self._estimated_steps = 0.0
+
     def release(self, outcome: Outcome, usage: Usage, now: float) -> None:
         lease = self.lease
         if outcome is Outcome.COMPLETED and lease.standing is Standing.BOOKED and not self._ever_expired:
@@ -82,7 +90,6 @@ class Dispatch:
     def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
         self.demand, self.endpoint = demand, endpoint
         ledger, prefixes, costs = endpoint.ledger, endpoint.prefixes, endpoint.speed.costs
-        self._blocks_found = [prefixes.matched_blocks(chain) for chain in demand.chains]
         self.cached_tokens = cached_tokens_on(endpoint, demand)
         for chain in demand.chains:
             prefixes.add(chain)
@@ -95,8 +102,8 @@ class Dispatch:
         self._estimated_steps = 0.0
 
     def _withdraw_prefixes(self) -> None:
-        for chain, found in zip(self.demand.chains, self._blocks_found, strict=True):
-            self.endpoint.prefixes.withdraw(chain, found)
+        for chain in self.demand.chains:
+            self.endpoint.prefixes.withdraw(chain)
 
     def _learn_speed(self, usage: Usage, now: float) -> None:
         ledger, speed, lease = self.endpoint.ledger, self.endpoint.speed, self.lease

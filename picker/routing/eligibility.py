@@ -28,7 +28,9 @@ def serving(endpoints: list[Endpoint], model: str) -> list[Endpoint]:
         if model in (endpoint.models.names if endpoint.models else endpoint.labelled_models)
     ]
     # Metric labels leave out aliases and adapters, so only a model list can rule a pod out.
-    return known or [endpoint for endpoint in endpoints if endpoint.models is None]
+    if any(endpoint.reachable for endpoint in known):
+        return known
+    return [endpoint for endpoint in endpoints if endpoint.models is None or endpoint in known]
 
 
 def unknown_model(model: str) -> RejectedError:

@@ -1,4 +1,4 @@
-"""A policy: filter the candidates, score those left, pick the best."""
+"""A policy: score the eligible candidates, pick the best."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,7 @@ class Candidate(NamedTuple):
     cached_tokens: int  # of this request's prompt, by the prefix index
 
 
-# A filter returns at least one of its candidates. A scorer gives each a value from 0 to 1, the best.
-Filter = Callable[[Demand, Sequence[Candidate]], Sequence[Candidate]]
+# Gives each candidate a value from 0 to 1, the best.
 Scorer = Callable[[Demand, Sequence[Candidate]], Sequence[float]]
 
 
@@ -27,11 +26,8 @@ class Weighted(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Policy:
     scorers: Sequence[Weighted]
-    filters: Sequence[Filter] = ()
 
     def pick(self, demand: Demand, candidates: Sequence[Candidate], random: Random) -> Candidate:
-        for keep in self.filters:
-            candidates = keep(demand, candidates)
         totals = [0.0] * len(candidates)
         for scorer, weight in self.scorers:
             scores = scorer(demand, candidates)

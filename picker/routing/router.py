@@ -57,8 +57,16 @@ class Router:
     def sweep(self, now: float) -> None:
         """Call every SWEEP_INTERVAL_SECONDS."""
         self.pool.sweep(now)
-        for dispatch in self._open:
-            if dispatch.estimating:
+        queued = {endpoint: endpoint.own_waiting for endpoint in self.pool.ready}
+        # Pods serve in order of arrival, so those that wait are the newest that the scrape could see.
+        for dispatch in reversed(self._open):
+            endpoint, lease = dispatch.endpoint, dispatch.lease
+            waits = queued.get(endpoint, 0) > 0 and not dispatch.seen_tokens
+            if waits and lease.started_at <= endpoint.reported_at:
+                queued[endpoint] -= lease.sequences
+            if dispatch.estimating and waits:
+                dispatch.hold_in_queue(now)
+            elif dispatch.estimating:
                 dispatch.advance_estimate(now)
 
     def _eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:

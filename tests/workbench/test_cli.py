@@ -43,6 +43,8 @@ def taken_port():
         ("picker --endpoints 127.0.0.1:1 --request-ttl soon", "'soon' is not a duration"),
         ("picker --endpoints 127.0.0.1:1 --secure-serving=maybe", "--secure-serving"),
         ("up --pods 0", "--pods"),
+        ("up --host é..x", "--host"),
+        ("picker --endpoints 127.0.0.1:1 --model-server-api-key é", "ASCII"),
         ("fly", "fly"),
     ],
 )
@@ -59,6 +61,7 @@ def test_a_taken_picker_port_gets_one_line(flag, taken_port):
 
 def test_up_reports_a_taken_port_and_a_missing_model(taken_port, tmp_path):
     assert f"{taken_port}: Address already in use" in failure_of("up", "--port", taken_port)
+    assert "twice" in failure_of("up", "--port", port := free_port(), "--metrics-port", port)
     assert str(tmp_path / "gone") in failure_of("up", "--port", free_port(), "--model", tmp_path / "gone")
 
 

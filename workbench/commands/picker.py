@@ -79,6 +79,9 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
         raise click.UsageError("--max-buffered-size must be at least --max-body-size")
     if flags["cert_path"] and not flags["secure_serving"]:
         raise click.UsageError("--cert-path has no use with --secure-serving=false")
+    api_key = (flags["model_server_api_key"] or "").strip()  # a Secret often ends in a newline
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise click.UsageError("--model-server-api-key must be printable ASCII")
     return PickerSettings(
         listeners=Listeners(
             host=flags["host"],
@@ -89,7 +92,7 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
             cert_path=flags["cert_path"],
         ),
         leases=LeaseLimits(flags["request_ttl"], flags["request_max_age"]),
-        scraping=ScrapeSettings(flags["refresh_metrics_interval"], flags["model_server_api_key"]),
+        scraping=ScrapeSettings(flags["refresh_metrics_interval"], api_key or None),
         stale_after_seconds=flags["metrics_staleness_threshold"],
         max_body_bytes=flags["max_body_size"],
         max_buffered_bytes=flags["max_buffered_size"],

@@ -19,7 +19,7 @@ from picker.pool.address import format_address
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from workbench import stack
 from workbench.options import PORT, host_option, option, switch
-from workbench.processes import LaunchError, Processes, check_port, free_port
+from workbench.processes import LaunchError, Processes, claim_port, free_port
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _USUAL_METRICS_PORT = 9090
@@ -55,12 +55,12 @@ def command(
     _allow_many_connections()
     try:
         stack.find_envoy()
-        check_port(host, port)
+        claim_port(host, port)
         host = str(
             socket.getaddrinfo(host, port, socket.AF_INET6 if ":" in host else socket.AF_INET)[0][4][0]
         )
         if metrics_port is not None:
-            check_port(stack.LOOPBACK, metrics_port)
+            claim_port(stack.LOOPBACK, metrics_port)
         pod_flags = ["--simulated"] if simulated else _prepare_real_pods(model, pods)
         with tempfile.TemporaryDirectory(prefix="tokenway-") as folder, Processes() as processes:
             click.echo(f"Starting {pods} model server{'s' * (pods > 1)} for {model} ...", err=True)
@@ -68,7 +68,7 @@ def command(
             ports = stack.start_picker(
                 processes,
                 ["--endpoints", ",".join(addresses), "--policy", policy, "--secure-serving=true", *flags],
-                metrics_port or free_port(_USUAL_METRICS_PORT if port != _USUAL_METRICS_PORT else None),
+                metrics_port or free_port(_USUAL_METRICS_PORT),
             )
             stack.start_envoy(processes, envoy_config(Gateway(host, port, ports.grpc)), Path(folder))
             _announce(format_address(stack.reachable_host(host), port), model, addresses, ports.metrics)

@@ -60,7 +60,7 @@ def test_totals_equal_the_live_leases_through_any_history(history):
                 now += seconds
                 router.sweep(now)
             case ("scrape", pod, running):
-                scrape(router.pool.ready[pod % len(router.pool.ready)], now, running=running)
+                scrape(router.pool.ready[pod % len(router.pool.ready)], now, running=running, waiting=pod)
             case ("pool", pods, uid):
                 router.pool.update([EndpointSpec(address(pod), uid) for pod in sorted(pods)], now)
                 endpoints.update(router.pool.ready)
@@ -134,3 +134,30 @@ def test_a_request_with_several_samples_is_not_mistaken_for_outside_load():
     assert pod.outside == (1, 2, 400)
     router.sweep(10)
     assert pod.outside == (0, 0, 0)
+
+
+def test_the_samples_of_a_live_request_do_not_hide_a_hung_one():
+    router = new_router(ttl=10)
+    hung = router.route(tokens(100, 1), None, 0)
+    live = router.route(tokens(100, 2, samples=4), None, 0)
+    for now in range(12):
+        live.hear(4, now)
+        scrape(hung.endpoint, now, running=4)
+        router.sweep(now)
+    assert standings([hung, live]) == ["EXPIRED", "BOOKED"]
+
+
+def test_non_streaming_requests_that_the_pod_has_queued_stay_in_prefill():
+    router = new_router()
+    first, *_ = [
+        router.route(tokens(1000, n, stream=False, max_output_tokens=50), None, 0) for n in range(10)
+    ]
+    pod = first.endpoint
+    router.sweep(1)  # no scrape yet, so all are assumed to have started
+    assert pod.ledger.prefill_tokens == 0
+    scrape(pod, 2, running=1, waiting=9)
+    router.sweep(2)
+    assert (pod.ledger.prefill_tokens, pod.ledger.decode_tokens) == (9000, 1050)
+    scrape(pod, 9, running=10, waiting=0)
+    router.sweep(9)
+    assert (pod.ledger.prefill_tokens, pod.ledger.decode_tokens) == (0, 10_500)

@@ -63,9 +63,18 @@ def test_an_oversized_prompt_that_is_refused_evicts_nothing():
     kept, huge = chain_of(b"a" * 900), chain_of(b"b" * 50_000)
     index.add(kept)
     index.add(huge)
-    index.withdraw(huge, keep_blocks=0)
+    index.withdraw(huge)
     index.add(chain_of(b"c"))
     assert index.matched_tokens(kept) == 900
+
+
+def test_withdrawing_a_prompt_spares_what_a_sibling_shares():
+    index = PrefixIndex()
+    failed, sibling = chain_of(b"s" * 900, b"a" * 100), chain_of(b"s" * 900, b"b" * 100)
+    index.add(failed)
+    index.add(sibling)
+    index.withdraw(failed)
+    assert (index.matched_tokens(failed), index.matched_tokens(sibling)) == (900, 1000)
 
 
 def test_blocks_are_few_and_bounded():

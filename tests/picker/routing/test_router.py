@@ -88,3 +88,10 @@ def test_only_a_completed_request_teaches_speed(outcome):
     router.finish(dispatch, outcome, Usage(1000, 10, 0), 20)
     router.sweep(20)
     assert (dispatch.endpoint.speed.costs != before) == (outcome is Outcome.COMPLETED)
+
+
+def test_a_live_pod_with_no_model_list_beats_a_dead_one_that_has_the_model():
+    router = new_router(2)
+    dead, live = router.pool.ready
+    dead.models, dead.reachable = ServedModels(frozenset("m")), False
+    assert router.route(tokens(10, model="m"), None, 0).endpoint is live
