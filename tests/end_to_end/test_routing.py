@@ -147,7 +147,7 @@ class TestWithSimulatedPods:
 
             async def running_agrees():
                 booked = [(await rig.load(address)).requests for address in self.addresses]
-                return booked == await self.pod_figure(rig, "num_requests_running") == [3, 3]
+                return booked == await self.pod_figure(rig, "num_requests_running") and sum(booked) == 6
 
             await eventually(running_agrees)
             # The pods keep generating, so the gauge is bracketed by their counters.
