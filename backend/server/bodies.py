@@ -61,7 +61,8 @@ def _check_size(num_bytes: int) -> None:
 
 def _decode(data: bytearray, shape: type[Body]) -> Body:
     try:
-        return msgspec.json.decode(data, type=shape)
+        # Lax, as vLLM is: load generators that compute a length send 128.0.
+        return msgspec.json.decode(data, type=shape, strict=False)
     except msgspec.ValidationError as error:
         raise ApiError(400, f"Invalid request: {error}", _parameter(str(error)), "Bad Request") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -33,7 +33,7 @@ class Listener(Protocol):
 
     def on_report(self, report: Report) -> None: ...
 
-    def on_failure(self, error: Exception) -> None: ...
+    def on_failure(self, error: BaseException) -> None: ...
 
 
 class _Add(NamedTuple):
@@ -84,7 +84,7 @@ class EngineThread:
             self._listener.on_loaded(model)
             while self._read_inbox(engine):
                 self._step(engine, model)
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust extension is not an Exception
             self._listener.on_failure(error)
 
     def _read_inbox(self, engine: Engine) -> bool:

@@ -1,6 +1,7 @@
 """From the prompt or messages of a body to token ids. May take long: call it off the event loop."""
 
 from array import array
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,20 +16,24 @@ from backend.server.tokenizer import Conversation
 MAX_PROMPTS = 1024
 
 
-def completion_prompts(body: CompletionBody, model: LoadedModel) -> list[TokenIds]:
+def completion_prompts(body: CompletionBody, model: LoadedModel) -> Iterator[TokenIds]:
+    """One at a time, so that nothing is tokenised after a prompt that is refused."""
     prompt = body.prompt
     is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     prompts: list[Any] = [prompt] if is_single else list(prompt)
     if len(prompts) > MAX_PROMPTS:
         raise ApiError(400, f"A request may hold at most {MAX_PROMPTS} prompts.", "prompt")
-    return [
-        _encode(each, model, body.add_special_tokens) if isinstance(each, str) else _pack(each)
-        for each in prompts
-    ]
+    for each in prompts:
+        yield (
+            _encode(each, model, body.add_special_tokens is not False)
+            if isinstance(each, str)
+            else _pack(each)
+        )
 
 
 def chat_prompts(body: ChatBody, model: LoadedModel) -> list[TokenIds]:
-    return [_encode(_render(body.messages, body, model), model, body.add_special_tokens)]
+    # No special tokens by default, because the template writes them.
+    return [_encode(_render(body.messages, body, model), model, bool(body.add_special_tokens))]
 
 
 def tokenize(body: TokenizeBody, model: LoadedModel) -> TokenIds:
@@ -64,15 +69,16 @@ def _encode(text: str, model: LoadedModel, add_special_tokens: bool) -> TokenIds
 
 
 def _render(messages: list[Message], body: ChatBody | TokenizeBody, model: LoadedModel) -> str:
-    if body.add_generation_prompt and body.continue_final_message:
+    add_generation_prompt = body.add_generation_prompt is not False
+    if add_generation_prompt and body.continue_final_message:
         raise ApiError(
             400, "continue_final_message needs add_generation_prompt=false.", "add_generation_prompt"
         )
     conversation = Conversation(
         [_template_message(message) for message in messages],
         body.tools or None,
-        body.add_generation_prompt,
-        body.continue_final_message,
+        add_generation_prompt,
+        bool(body.continue_final_message),
         body.chat_template_kwargs or {},
     )
     return model.tokenizer.render(conversation)

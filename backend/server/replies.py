@@ -56,7 +56,10 @@ class Reply(ABC):
         choices = [self._choice(index, each) for index, each in enumerate(by_choice)]
         return {**self._envelope, "choices": choices, "usage": self._total_usage()}
 
-    def token_event(self, index: int, output: Output) -> bytes:
+    def token_events(self, outputs: list[tuple[int, Output]]) -> bytes:
+        return b"".join([self._token_event(*each) for each in outputs])
+
+    def _token_event(self, index: int, output: Output) -> bytes:
         """Exactly one event for a token, even when its text is held back: routers count them."""
         opening = self._opening_event(index) if self._num_generated[index] == 0 else b""
         self._count(index, output)

@@ -7,7 +7,7 @@ from backend.engine.step import SamplingParams
 from backend.server.errors import ApiError
 from backend.server.loading import LoadedModel
 from backend.server.prompts import chat_prompts, completion_prompts
-from backend.server.schema import ChatBody, CompletionBody, GenerationBody, refuse_unsupported
+from backend.server.schema import ChatBody, CompletionBody, GenerationBody, StreamOptions, refuse_unsupported
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -46,7 +46,9 @@ def chat_requests(body: ChatBody, model: LoadedModel, arrived_at: float) -> list
 
 def _check_options(body: GenerationBody) -> None:
     refuse_unsupported(body)
-    if body.stream_options is not None and not body.stream:
+    if body.best_of and body.best_of not in (1, body.n):
+        raise ApiError(400, "This server does not support best_of, unless it equals n.", "best_of")
+    if body.stream_options not in (None, StreamOptions()) and not body.stream:
         raise ApiError(400, "stream_options needs stream=true.", "stream_options")
 
 
@@ -74,8 +76,8 @@ def _request(
         max_tokens=max_tokens or min(room, model.default_max_tokens or room),
         strings=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop or ()),
         token_ids=frozenset(body.stop_token_ids or ()),
-        ignore_eos=body.ignore_eos,
-        include_stop_text=body.include_stop_str_in_output,
+        ignore_eos=bool(body.ignore_eos),
+        include_stop_text=bool(body.include_stop_str_in_output),
     )
     request = Request(
         prompt,
@@ -85,7 +87,7 @@ def _request(
         body.n or 1,
         body.seed,
         body.cache_salt or "",
-        body.skip_special_tokens,
+        body.skip_special_tokens is not False,
     )
     try:
         model.limits.check(request)

@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from backend.engine.request import Request
+from backend.engine.request import Output, Request
 from backend.server import metrics, prompts
 from backend.server.bodies import BodyReader
 from backend.server.errors import ApiError
@@ -27,10 +27,13 @@ logger = logging.getLogger(__name__)
 
 Body = TypeVar("Body", bound=GenerationBody)
 Result = TypeVar("Result")
+Outputs = list[tuple[int, Output]]
 
 _PATHS_WITHOUT_KEY = ("/health", "/metrics")
 # Tokenising this much takes about as long as handing it to a thread.
 _INLINE_BODY_BYTES = 2048
+# With 20 alternatives each, this many tokens take a few milliseconds to describe.
+_INLINE_REPLY_TOKENS = 256
 
 
 def build_app(service: EngineService) -> web.Application:
@@ -72,6 +75,22 @@ async def _prepare(request: web.Request, work: Callable[[], Result]) -> Result:
     return work() if request.content.total_bytes <= _INLINE_BODY_BYTES else await asyncio.to_thread(work)
 
 
+def _tokenized(body: TokenizeBody, model: LoadedModel) -> Json:
+    ids = prompts.tokenize(body, model)
+    pieces = (model.tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in ids)
+    return {
+        "count": len(ids),
+        "max_model_len": model.limits.max_model_len,
+        "tokens": ids.tolist(),
+        "token_strs": list(pieces) if body.return_token_strs else None,
+    }
+
+
+async def _format(build: Callable[[Outputs], Result], outputs: Outputs) -> Result:
+    """Keeps long replies off the event loop too: with logprobs, one can take seconds."""
+    return build(outputs) if len(outputs) <= _INLINE_REPLY_TOKENS else await asyncio.to_thread(build, outputs)
+
+
 async def _stream(request: web.Request, reply: Reply, generation: Generation) -> web.StreamResponse:
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
@@ -80,7 +99,7 @@ async def _stream(request: web.Request, reply: Reply, generation: Generation) ->
         await response.prepare(request)
         try:
             async for outputs in generation:
-                await response.write(b"".join([reply.token_event(*each) for each in outputs]))
+                await response.write(await _format(reply.token_events, outputs))
             ending = reply.closing_events()
         except ApiError as error:
             ending = event(error.body()) + DONE_EVENT
@@ -120,16 +139,7 @@ class _Routes:
         async with self._bodies.read(request, TokenizeBody) as body:
             self._model_name(body.model)
             refuse_unsupported(body)
-            ids = await _prepare(request, partial(prompts.tokenize, body, model))
-        pieces = (model.tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in ids)
-        return _json(
-            {
-                "count": len(ids),
-                "max_model_len": model.limits.max_model_len,
-                "tokens": ids.tolist(),
-                "token_strs": list(pieces) if body.return_token_strs else None,
-            }
-        )
+            return _json(await _prepare(request, partial(_tokenized, body, model)))
 
     async def models(self, request: web.Request) -> web.Response:
         card = {
@@ -178,4 +188,5 @@ class _Routes:
         with self._service.generate(requests) as generation:
             if reply.is_stream:
                 return await _stream(request, reply, generation)
-            return _json(reply.whole([each async for outputs in generation for each in outputs]))
+            collected = [each async for outputs in generation for each in outputs]
+            return _json(await _format(reply.whole, collected))

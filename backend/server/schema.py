@@ -52,27 +52,32 @@ class _Unsupported(Struct, kw_only=True):
     guided_regex: Any = None
     logit_bias: Any = None
     logits_processors: Any = None
+    logprob_token_ids: Any = None
     min_tokens: Any = None
     priority: Any = None
     prompt_embeds: Any = None
     prompt_logprobs: Any = None
     return_tokens_as_token_ids: Any = None
+    structural_tag: Any = None
     structured_outputs: Any = None
     suffix: Any = None
+    thinking_token_budget: Any = None
     truncate_prompt_tokens: Any = None
     use_beam_search: Any = None
-    best_of: int | None = None
+    web_search_options: Any = None
     modalities: list[str] | None = None
     response_format: dict[str, Any] | None = None
 
 
-_HARMLESS_VALUES = {"best_of": 1, "modalities": ["text"], "response_format": {"type": "text"}}
+_HARMLESS_VALUES = {"modalities": ["text"], "response_format": {"type": "text"}}
+# For these, 0 or {} is a request and not a way to say no.
+_ASKED_FOR_UNLESS_NULL = ("prompt_logprobs", "thinking_token_budget", "web_search_options")
 
 
 def refuse_unsupported(body: _Unsupported) -> None:
     for name in _Unsupported.__struct_fields__:
         value = getattr(body, name)
-        asked_for = value is not None if name == "prompt_logprobs" else bool(value)  # 0 asks for them
+        asked_for = value is not None if name in _ASKED_FOR_UNLESS_NULL else bool(value)
         if asked_for and value != _HARMLESS_VALUES.get(name):
             raise ApiError(400, f"This server does not support {name}.", name)
 
@@ -80,6 +85,7 @@ def refuse_unsupported(body: _Unsupported) -> None:
 class GenerationBody(_Unsupported, kw_only=True):
     model: str | None = None
     n: _Count | None = None
+    best_of: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -92,9 +98,9 @@ class GenerationBody(_Unsupported, kw_only=True):
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKEN_IDS)] | None = None
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
@@ -103,7 +109,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     max_tokens: _Count | None = 16
     logprobs: _NumLogprobs | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -114,9 +120,9 @@ class ChatBody(GenerationBody, kw_only=True):
     top_logprobs: _NumLogprobs | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
-    add_special_tokens: bool = False  # the template writes them
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -126,7 +132,7 @@ class TokenizeBody(_Unsupported, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     tools: list[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     return_token_strs: bool | None = None

@@ -10,6 +10,7 @@ from functools import partial
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from backend.config import BackendConfig
 from backend.errors import StartupError
@@ -43,7 +44,15 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}") from error
 
 
+def _hide_client_bytes(record: logging.LogRecord) -> bool:
+    """A parser error quotes what it could not parse. After a short Content-Length, that is the prompt."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "a client sent malformed HTTP", (), None
+    return True
+
+
 async def start_http(service: EngineService, listener: socket.socket) -> web.AppRunner:
+    logging.getLogger("aiohttp.server").addFilter(_hide_client_bytes)
     runner = web.AppRunner(
         build_app(service),
         access_log=None,

@@ -132,7 +132,7 @@ class EngineService:
     def on_report(self, report: Report) -> None:
         self._on_loop(lambda: self._deliver(report))
 
-    def on_failure(self, error: Exception) -> None:
+    def on_failure(self, error: BaseException) -> None:
         self._on_loop(lambda: self._die(error))
 
     def _on_loop(self, action: Callable[[], None]) -> None:
@@ -144,6 +144,8 @@ class EngineService:
         limit = self.config.max_num_queued_reqs
         if num_samples > limit:
             raise ApiError(400, f"The request asks for {num_samples} choices; the queue holds {limit}.", "n")
+        if num_prompt_tokens > MAX_OPEN_PROMPT_TOKENS:  # not 429, which a client would retry for ever
+            raise ApiError(400, f"The prompts exceed the queue's {MAX_OPEN_PROMPT_TOKENS} tokens.", "prompt")
         if self.load.num_waiting + num_samples > limit:
             self.metrics.count_rejection("max_num_queued_reqs")
             raise ApiError(429, f"The queue is full: it holds {limit} requests.")
@@ -158,7 +160,7 @@ class EngineService:
             if generation is not None:
                 generation.put(request, output)
 
-    def _die(self, error: Exception) -> None:
+    def _die(self, error: BaseException) -> None:
         if not self._loaded.done():
             self._loaded.set_exception(error)
             return

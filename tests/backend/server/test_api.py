@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from backend.engine.step import SamplingParams
+from backend.server import schema
 from backend.server.loading import SIMULATED_REPLY_TOKENS
 from tests.backend.server.harness import running
 
@@ -130,7 +131,7 @@ BAD_BODIES = [
     (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "tool_choice"),
     (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"messages": HELLO, "stream_options": {}}, "stream_options"),
+    (CHAT, {"messages": HELLO, "stream_options": {"include_usage": True}}, "stream_options"),
     (CHAT, {"messages": [{"role": "user", "content": "a" * 8190}]}, "prompt"),
     (COMPLETIONS, {"prompt": "a" * 100_000}, "prompt"),
     (COMPLETIONS, {"prompt": "a", "max_tokens": 5000}, "max_tokens"),
@@ -212,3 +213,43 @@ async def test_replies_errors_and_metrics_have_the_shapes_recorded_from_vllm(sha
         page = (folder / "metrics_busy.txt").read_text()
         names = {each.name for each in await server.samples() if each.name.startswith("vllm:")}
         assert {name for name in names if f"\n{name}{{" not in page} == set()
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "given"),
+    [
+        (CHAT, schema.ChatBody, {"messages": HELLO, "max_tokens": 2}),
+        (COMPLETIONS, schema.CompletionBody, {"prompt": "Hello", "max_tokens": 2}),
+        ("/tokenize", schema.TokenizeBody, {"messages": HELLO}),
+    ],
+)
+async def test_a_null_option_is_the_same_as_an_absent_one(server, path, shape, given):
+    _, plain = await server.post(path, **given)
+    status, reply = await server.post(path, **dict.fromkeys(shape.__struct_fields__) | given)
+    assert status == 200
+    for field in ("choices", "usage", "tokens"):
+        assert reply.get(field) == plain.get(field)
+
+
+async def test_what_load_generators_send_is_accepted(server):
+    options = {"max_tokens": 3.0, "n": 2, "best_of": 2, "stream_options": {}, "min_tokens": 0, "user": "u"}
+    status, reply = await server.post(COMPLETIONS, prompt=["12", "null"], echo=False, **options)
+    assert (status, reply["usage"]["completion_tokens"]) == (200, 12)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("best_of", 3),
+        ("logprob_token_ids", [1]),
+        ("structural_tag", "{}"),
+        ("thinking_token_budget", 0),
+        ("web_search_options", {}),
+        ("max_tokens", 2.5),
+        ("temperature", "nan"),
+        ("presence_penalty", "nan"),
+    ],
+)
+async def test_leniency_stops_where_the_answer_would_change(server, name, value):
+    status, reply = await server.post(CHAT, messages=HELLO, **{name: value})
+    assert (status, reply["error"]["param"].removeprefix("body.")) == (400, name)

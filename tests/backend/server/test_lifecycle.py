@@ -3,11 +3,14 @@
 import asyncio
 import io
 import json
+import logging
+import threading
 
 import openai
 import pytest
 
 from backend.server import bodies, service
+from backend.server.simulated_tokenizer import SimulatedTokenizer
 from tests.backend.server.harness import running, until
 
 # The openai package frowns on /v1/completions, which vLLM's users still call.
@@ -166,3 +169,51 @@ async def test_a_stalled_upload_times_out(server, monkeypatch):
     reader, writer = await open_request(server, b"{", missing_bytes=1)
     assert b" 408 " in await reader.readline()
     writer.transport.abort()
+
+
+async def test_a_panic_that_is_no_exception_still_fails_health(server):
+    server.gate.error = BaseException("panic")
+    async with asyncio.timeout(30):
+        status, _ = await start(server)
+    assert (status, await server.status("/health")) == (500, 503)
+
+
+async def test_prompts_that_no_queue_could_hold_get_400(server, monkeypatch):
+    monkeypatch.setattr(service, "MAX_OPEN_PROMPT_TOKENS", 3)
+    status, reply = await start(server, prompt=[[1, 2], [3, 4]])
+    assert (status, reply["error"]["param"]) == (400, "prompt")
+
+
+async def test_a_refused_prompt_spares_tokenising_the_rest(server, monkeypatch):
+    encoded = []
+    monkeypatch.setattr(SimulatedTokenizer, "encode", lambda _, text, **options: encoded.append(text))
+    status, _ = await start(server, prompt=[[1] * 4096, "later"])
+    assert (status, encoded) == (400, [])
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 100, "n": 3, "logprobs": 1}),
+        ("/tokenize", {"prompt": "a" * 4096, "return_token_strs": True}),
+    ],
+)
+async def test_long_replies_are_built_off_the_event_loop(server, monkeypatch, path, body):
+    threads = set()
+
+    def token_bytes(self, token_id):
+        threads.add(threading.current_thread())
+        return b"a"
+
+    monkeypatch.setattr(SimulatedTokenizer, "token_bytes", token_bytes)
+    status, _ = await server.post(path, **body)
+    assert (status, bool(threads), threading.current_thread() in threads) == (200, True, False)
+
+
+async def test_a_body_longer_than_declared_stays_out_of_the_log(server, caplog):
+    caplog.set_level(logging.DEBUG, "aiohttp.server")
+    reader, writer = await open_request(server, b'{"prompt": "a private matter"}\r\n\r\n', missing_bytes=-24)
+    await reader.read()
+    writer.close()
+    assert "malformed HTTP" in caplog.text
+    assert "private" not in caplog.text
