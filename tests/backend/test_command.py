@@ -95,3 +95,31 @@ def test_a_bad_flag_is_named(flags, cause, monkeypatch):
     monkeypatch.setattr("workbench.logs.configure", lambda *_: None)
     result = CliRunner().invoke(command, flags)
     assert (result.exit_code, cause in result.output) == (2, True)
+
+
+@pytest.fixture
+def config_of(monkeypatch):
+    def parse(*flags):
+        served = []
+        monkeypatch.setattr("workbench.logs.configure", lambda *_: None)
+        monkeypatch.setattr("backend.server.serve.serve", lambda config: served.append(config) or 0)
+        result = CliRunner().invoke(command, flags)
+        assert result.exit_code == 0, result.output
+        return served[0]
+
+    return parse
+
+
+def test_a_vllm_command_line_is_understood(config_of):
+    config = config_of(
+        "org/a_b", "--no-enable-prefix-caching", "--max_model_len=64", "--enable-chunked-prefill"
+    )
+    assert (config.model, config.prefix_caching, config.max_model_len) == ("org/a_b", False, 64)
+    config = config_of("--model=org/a_b")
+    assert (config.model, config.prefix_caching) == ("org/a_b", True)
+
+
+def test_vllms_key_variable_still_guards_the_server(config_of, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "inherited")
+    assert config_of("m").api_key == "inherited"
+    assert config_of("m", "--api-key", "given").api_key == "given"

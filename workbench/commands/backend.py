@@ -14,6 +14,14 @@ from workbench.options import PORT, ByteSize, Duration, host_option, option, swi
 _DEFAULT = BackendConfig(model="")
 _COUNT = click.IntRange(min=1)
 _NAMES_FLAG = "--served-model-name"
+# vLLM's switches that ask for what this server always does.
+_ALWAYS_ON = (
+    "--disable-log-requests",
+    "--disable-uvicorn-access-log",
+    "--enable-chunked-prefill",
+    "--enable-prompt-tokens-details",
+    "--no-enable-log-requests",
+)
 
 
 class _Number(click.FloatRange):
@@ -24,11 +32,21 @@ class _Number(click.FloatRange):
         return number
 
 
+def _respell(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    flag, equals, value = argument.partition("=")
+    respelled = flag.replace("_", "-") + equals + value
+    return "--enable-prefix-caching=false" if respelled == "--no-enable-prefix-caching" else respelled
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Takes vLLM's `--served-model-name a b`, which click cannot, by repeating the flag."""
-        spelled_out: list[str] = []
-        for argument in args:
+        """Takes vLLM's spellings, which click cannot: a leading model, and `--served-model-name a b`."""
+        spelled_out = ["--model"] if args and not args[0].startswith("-") else []
+        for argument in map(_respell, args):
+            if argument in _ALWAYS_ON:
+                continue
             if spelled_out[-2:-1] == [_NAMES_FLAG] and not argument.startswith("-"):
                 spelled_out.append(_NAMES_FLAG)
             spelled_out.append(argument)
@@ -95,6 +113,8 @@ def command(model: str | None, names: tuple[str, ...], swap_space: float, **sett
         raise click.UsageError("give --model, or --simulated to run without one")
     if settings["api_key"] == "":
         raise click.UsageError("--api-key is empty")
+    # A deployment made for vLLM must not lose its protection in silence.
+    settings["api_key"] = settings["api_key"] or os.environ.get("VLLM_API_KEY") or None
     split_names = (name.strip() for listed in names for name in listed.split(","))
     config = BackendConfig(
         model=model or SIMULATED_MODEL_NAME,
