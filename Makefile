@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint format proto
+.PHONY: install run test lint format proto bench-backend
 
 install: $(VENV)/.installed
 
@@ -30,3 +30,6 @@ format: install
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. picker/extproc/wire.proto
+
+bench-backend: install
+	@$(BIN)/python -m benchmarks.backend $(ARGS)
