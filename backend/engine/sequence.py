@@ -1,9 +1,10 @@
 """One sample of a request, as the scheduler and the KV cache see it."""
 
+from array import array
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from backend.engine.request import Request, TokenIds
+from backend.engine.request import TOKEN_TYPECODE, Request, TokenIds
 from backend.engine.step import Draw
 
 
@@ -32,8 +33,10 @@ class Sequence:
 
     @classmethod
     def start(cls, request: Request, seed: int) -> "Sequence":
-        draws = (Draw(request.sampling, (seed + i) % 2**64, len(request.prompt)) for i in range(request.n))
-        return cls(request, 0, request.prompt[:], tuple(draws))
+        prompt, sampling = request.prompt, request.sampling
+        distinct = array(TOKEN_TYPECODE, set(prompt) if sampling.repetition_penalty != 1 else ())
+        draws = (Draw(sampling, (seed + i) % 2**64, len(prompt), distinct) for i in range(request.n))
+        return cls(request, 0, prompt[:], tuple(draws))
 
     def fork(self) -> list["Sequence"]:
         """Splits off the other samples. They name the same blocks, which the caller must share."""

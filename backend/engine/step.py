@@ -29,6 +29,8 @@ class Draw(NamedTuple):
     params: SamplingParams
     seed: int  # unsigned, 64 bits
     num_prompt_tokens: int
+    # Only for a repetition penalty. Worked out once, so that no step has to read the prompt again.
+    distinct_prompt_ids: Sequence[int] = ()
 
 
 class Chunk(NamedTuple):

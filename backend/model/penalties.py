@@ -43,7 +43,7 @@ def _has_penalty(params: SamplingParams) -> bool:
 
 def _occurrences(chunk: Chunk, draw: Draw) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
     """The distinct tokens that a penalty touches, and how often each has been generated."""
-    first = 0 if draw.params.repetition_penalty != 1 else draw.num_prompt_tokens
-    history = np.array(chunk.token_ids[first : chunk.end], dtype=np.int64)
-    tokens, indices = np.unique(history, return_inverse=True)
-    return tokens, np.bincount(indices[draw.num_prompt_tokens - first :], minlength=len(tokens))
+    generated = np.array(chunk.token_ids[draw.num_prompt_tokens : chunk.end], dtype=np.int64)
+    tokens, counts = np.unique(generated, return_counts=True)
+    only_in_prompt = np.setdiff1d(np.asarray(draw.distinct_prompt_ids, np.int64), tokens, assume_unique=True)
+    return np.concatenate([tokens, only_in_prompt]), np.pad(counts, (0, len(only_in_prompt)))

@@ -66,7 +66,7 @@ def sample_filler(plan: StepPlan) -> list[SampledToken]:
     """The same words for every request, whatever its prompt or seed."""
     sampled = []
     for chunk in plan.chunks:
-        for params, _, num_prompt_tokens in chunk.draws:
+        for params, _, num_prompt_tokens, _ in chunk.draws:
             token_id = FILLER_IDS[(chunk.end - num_prompt_tokens) % len(FILLER_IDS)]
             logprobs = None if params.logprobs is None else _filler_logprobs(token_id, params.logprobs)
             sampled.append(SampledToken(token_id, logprobs))

@@ -1,4 +1,5 @@
 import math
+from array import array
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from backend.engine.request import TOKEN_TYPECODE, Request, StopRules
+from backend.engine.sequence import Sequence
 from backend.engine.step import Chunk, Draw, SamplingParams
 from backend.model import sampler
 
@@ -14,7 +17,8 @@ LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, -3.0, 1.0, 2.2, -0.5, 0.8, -mat
 
 def row(params, seed=0, prompt=(0,), generated=()):
     tokens = [*prompt, *generated]
-    return Chunk(tokens, 0, len(tokens), [], []), Draw(params, seed, len(prompt))
+    request = Request(array(TOKEN_TYPECODE, prompt), StopRules(1), 0, params)
+    return Chunk(tokens, 0, len(tokens), [], []), Sequence.start(request, seed).draws[0]
 
 
 def sample(logits, rows):
