@@ -5,7 +5,7 @@ import sys
 
 import click
 
-_COMMANDS = ("up", "picker", "backend")
+_COMMANDS = ("up", "picker", "backend", "predictor", "simulate", "bench")
 _EXTRA_OF_MODULE = {
     "torch": "backend",
     "transformers": "backend",
@@ -14,6 +14,7 @@ _EXTRA_OF_MODULE = {
     "safetensors": "backend",
     "jinja2": "backend",
     "envoy_data_plane": "envoy",
+    "matplotlib": "plot",
 }
 
 

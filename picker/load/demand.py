@@ -1,8 +1,10 @@
 """Turns a request body into tokens, with sizes learnt from the usage that pods report."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from picker.load.lengths import OutputLengths
 from picker.load.prefix import MAX_BLOCKS_PER_PROMPT, BlockChain, chain_seed, hash_prompt
 from picker.payloads.request import Api, RequestPayload
 
@@ -13,7 +15,17 @@ _LONG_TEXT_BYTES = 512  # from here on the text, not the chat template, decides 
 _MEMORY = 50  # requests
 
 
-@dataclass(frozen=True, slots=True)
+class Targets(NamedTuple):
+    """Seconds, from a request's SLO headers."""
+
+    ttft: float | None = None
+    tpot: float | None = None
+
+
+NO_TARGETS = Targets()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Demand:
     """What a request asks of whichever pod gets it. Token figures are totals over its sequences."""
 
@@ -24,9 +36,12 @@ class Demand:
     prompt_tokens: int
     max_output_tokens: int | None
     expected_output_tokens: float
+    lengths: OutputLengths  # of its model's replies
     chains: tuple[BlockChain, ...]
     text_bytes: int  # 0 unless the prompt is all text
-    prompts: int = 1
+    prompts: int
+    at: float  # when it is routed
+    targets: Targets
 
 
 @dataclass(slots=True)
@@ -36,8 +51,7 @@ class _ModelSizes:
     text_bytes: float = 128.0
     template_tokens: float = 4.0
     short_prompts: int = 0
-    output_tokens: float = 256.0
-    replies: int = 1
+    lengths: OutputLengths = field(default_factory=OutputLengths)
 
     @property
     def tokens_per_byte(self) -> float:
@@ -55,17 +69,13 @@ class _ModelSizes:
             self.text_tokens = self.text_tokens * (1 - 1 / _MEMORY) + text_tokens
             self.text_bytes = self.text_bytes * (1 - 1 / _MEMORY) + text_bytes
 
-    def learn_output(self, tokens_per_sequence: float) -> None:
-        self.replies = min(self.replies + 1, 4 * _MEMORY)
-        self.output_tokens += (tokens_per_sequence - self.output_tokens) / self.replies
-
 
 class DemandEstimator:
     def __init__(self) -> None:
         self._prior = _ModelSizes()
         self._models: OrderedDict[int, _ModelSizes] = OrderedDict()  # by hash: names can be any length
 
-    def estimate(self, payload: RequestPayload) -> Demand:
+    def estimate(self, payload: RequestPayload, now: float = 0.0, targets: Targets = NO_TARGETS) -> Demand:
         sizes = self._models.get(hash(payload.model), self._prior)
         segments = [segment for prompt in payload.prompts for segment in prompt]
         text_bytes = sum(len(segment.data) for segment in segments if segment.tokens is None)
@@ -73,7 +83,7 @@ class DemandEstimator:
         template_tokens = sizes.template_tokens if payload.api in _TEMPLATED_APIS else 0
         sequences = len(payload.prompts) * payload.samples
         limit = payload.max_output_tokens
-        expected = sizes.output_tokens if limit is None else min(limit, sizes.output_tokens)
+        expected = sizes.lengths.mean if limit is None else min(limit, sizes.lengths.mean)
         return Demand(
             api=payload.api,
             model=payload.model,
@@ -82,22 +92,26 @@ class DemandEstimator:
             prompt_tokens=max(1, round(known_tokens + text_bytes * sizes.tokens_per_byte + template_tokens)),
             max_output_tokens=None if limit is None else limit * sequences,
             expected_output_tokens=expected * sequences,
+            lengths=sizes.lengths,
             chains=_chains(payload, sizes.tokens_per_byte),
             text_bytes=0 if known_tokens else text_bytes,
             prompts=len(payload.prompts),
+            at=now,
+            targets=targets,
         )
 
     def learn(self, demand: Demand, prompt_tokens: int | None, output_tokens: int) -> None:
         """Call only for a request that succeeded, so that made-up model names take no room."""
         key = hash(demand.model)
-        sizes = self._models.setdefault(key, _ModelSizes())
+        if (sizes := self._models.get(key)) is None:
+            sizes = self._models[key] = _ModelSizes()
         self._models.move_to_end(key)
         if len(self._models) > MAX_MODELS:
             self._models.popitem(last=False)
         if prompt_tokens and demand.text_bytes and demand.api is not Api.OTHER:
             sizes.learn_prompt(demand.text_bytes, prompt_tokens, templated=demand.api in _TEMPLATED_APIS)
         if output_tokens:
-            sizes.learn_output(output_tokens / demand.sequences)
+            sizes.lengths.learn(output_tokens / demand.sequences)
 
 
 def _chains(payload: RequestPayload, tokens_per_byte: float) -> tuple[BlockChain, ...]:

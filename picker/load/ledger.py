@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from picker.load.demand import Demand
+
 
 class Standing(Enum):
     BOOKED = auto()
@@ -25,14 +27,22 @@ class LeaseLimits:
 class Lease:
     """One request's claim on one endpoint."""
 
-    prompt_tokens: int
+    demand: Demand
     uncached_tokens: int
     attention: float  # uncached tokens times their mean position
-    sequences: int
     started_at: float
     heard_at: float
     generated_tokens: int = 0  # it is in prefill while this is 0
+    decoding_since: float = 0.0
     standing: Standing = Standing.BOOKED
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.demand.prompt_tokens
+
+    @property
+    def sequences(self) -> int:
+        return self.demand.sequences
 
 
 class Meter(NamedTuple):
@@ -60,6 +70,7 @@ class Ledger:
         self.sequences = 0
         self.prefill_tokens = 0
         self.prefill_attention = 0.0
+        self.prefilling_since = now  # when the pod last began on a prompt, as far as can be told
         self.decode_tokens = 0
         self.decoding_sequences = 0
         self.context_tokens = 0  # prompt plus generated tokens of every lease, in either phase
@@ -96,6 +107,8 @@ class Ledger:
 
     def set_generated(self, lease: Lease, tokens: int, now: float) -> None:
         """A lease is in decode from its first token on."""
+        if not lease.generated_tokens:
+            lease.decoding_since = now
         if lease.standing is not Standing.BOOKED:
             lease.generated_tokens = tokens
         elif bool(tokens) == bool(lease.generated_tokens):
@@ -156,6 +169,8 @@ class Ledger:
             self.decode_tokens += sign * context
             self._decode_tokens_at_reading = self.decode_tokens
         else:
+            if sign < 0 or not self.prefill_tokens:
+                self.prefilling_since = now
             self.prefill_tokens += sign * lease.uncached_tokens
             # The only float among the totals: rounding must not outlive the leases.
             attention = self.prefill_attention + sign * lease.attention

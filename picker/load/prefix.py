@@ -1,7 +1,8 @@
 """Which prompt prefixes each endpoint is likely to have in its KV cache."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
+from collections.abc import Container
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -20,6 +21,17 @@ class BlockChain(NamedTuple):
 
     hashes: list[int]
     token_offsets: list[int]  # where each block starts, then where the last one ends
+
+    def head(self, tokens: int) -> "BlockChain":
+        blocks = bisect_right(self.token_offsets, tokens) - 1
+        return BlockChain(self.hashes[:blocks], self.token_offsets[: blocks + 1])
+
+    def leading_blocks_in(self, blocks: Container[int]) -> int:
+        """Bisects, so `blocks` must never hold a block without those before it."""
+        hashes = self.hashes
+        if not hashes or hashes[0] not in blocks:
+            return 0
+        return bisect_left(hashes, True, lo=1, key=lambda block: block not in blocks)
 
 
 def chain_seed(model: str, cache_salt: str) -> int:
@@ -64,7 +76,10 @@ class PrefixIndex:
     before heads, and what remains of any prompt is a prefix, which bisection can find.
     """
 
-    def __init__(self, capacity_tokens: int = DEFAULT_CAPACITY_TOKENS) -> None:
+    def __init__(
+        self, capacity_tokens: int = DEFAULT_CAPACITY_TOKENS, max_blocks: int = MAX_BLOCKS_PER_ENDPOINT
+    ) -> None:
+        self._max_blocks = max_blocks
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
         self._block_tokens: OrderedDict[int, int] = OrderedDict()
@@ -74,10 +89,7 @@ class PrefixIndex:
         return len(self._block_tokens)
 
     def matched_blocks(self, chain: BlockChain) -> int:
-        blocks, hashes = self._block_tokens, chain.hashes
-        if not hashes or hashes[0] not in blocks:
-            return 0
-        return bisect_left(hashes, True, lo=1, key=lambda block: block not in blocks)
+        return chain.leading_blocks_in(self._block_tokens)
 
     def matched_tokens(self, chain: BlockChain) -> int:
         return chain.token_offsets[self.matched_blocks(chain)]
@@ -109,7 +121,7 @@ class PrefixIndex:
 
     def _evict(self) -> None:
         blocks = self._block_tokens
-        while self.tokens > self.capacity_tokens or len(blocks) > MAX_BLOCKS_PER_ENDPOINT:
+        while self.tokens > self.capacity_tokens or len(blocks) > self._max_blocks:
             block, tokens = blocks.popitem(last=False)
             self._reused.discard(block)
             self.tokens -= tokens

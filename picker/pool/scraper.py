@@ -22,7 +22,7 @@ _LIST_MODELS_SECONDS = 10.0
 
 @dataclass(frozen=True, slots=True)
 class ScrapeSettings:
-    interval_seconds: float = 0.2
+    interval_seconds: float
     api_key: str | None = None
 
 

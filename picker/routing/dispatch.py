@@ -1,5 +1,6 @@
 """One routed request, from its booking to its release."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 
 from picker.latency.costs import attention_of, span_between
@@ -8,6 +9,7 @@ from picker.load.ledger import Lease, Meter, Standing
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
+from picker.routing.policy import Candidate, Latency, Observer
 
 # How far a reply that we cannot see is assumed to grow when the request sets no limit.
 UNSEEN_OUTPUT_LIMIT = 4096
@@ -23,7 +25,8 @@ class Outcome(StrEnum):
 
 
 class Dispatch:
-    def __init__(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
+    def __init__(self, demand: Demand, endpoint: Endpoint, observers: Sequence[Observer], now: float) -> None:
+        self._observers = observers
         self.dispatched_at = now
         self.first_token_at: float | None = None
         self.seen_tokens = 0
@@ -41,7 +44,7 @@ class Dispatch:
         if self.lease.standing is Standing.RELEASED or self.seen_tokens:
             return
         self._withdraw_prefixes()
-        self.endpoint.ledger.release(self.lease, now)
+        self._end_lease(None, now)
         if demand is not self.demand:
             self.estimating = not demand.stream or demand.api is Api.OTHER
         self._book(demand, endpoint, now)
@@ -80,22 +83,38 @@ class Dispatch:
         self._estimated_steps = 0.0
 
     def release(self, outcome: Outcome, usage: Usage, now: float) -> None:
-        lease = self.lease
+        lease, latency = self.lease, None
         if outcome is Outcome.COMPLETED and lease.standing is Standing.BOOKED and not self._ever_expired:
             self._learn_speed(usage, now)
+            latency = self.latency(usage, now)
         elif outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR) and not self.seen_tokens:
             self._withdraw_prefixes()
-        self.endpoint.ledger.release(lease, now)
+        self._end_lease(latency, now)
+
+    def latency(self, usage: Usage, now: float) -> Latency:
+        total = now - self.dispatched_at
+        if self.first_token_at is None:
+            return Latency(None, None, total)
+        later_tokens = (usage.output_tokens or self.seen_tokens) / self.demand.sequences - 1
+        tpot = (now - self.first_token_at) / later_tokens if later_tokens >= 1 else None
+        return Latency(self.first_token_at - self.dispatched_at, tpot, total)
+
+    def _end_lease(self, latency: Latency | None, now: float) -> None:
+        self.endpoint.ledger.release(self.lease, now)
+        for observer in self._observers:
+            observer.ended(self.demand, self.endpoint, latency)
 
     def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
         self.demand, self.endpoint = demand, endpoint
         ledger, prefixes, costs = endpoint.ledger, endpoint.prefixes, endpoint.speed.costs
         self.cached_tokens = cached_tokens_on(endpoint, demand)
+        for observer in self._observers:
+            observer.picked(demand, Candidate(endpoint, self.cached_tokens))
         for chain in demand.chains:
             prefixes.add(chain)
         uncached = demand.prompt_tokens - self.cached_tokens
         attention = attention_of(demand.prompt_tokens, uncached, demand.prompts)
-        self.lease = Lease(demand.prompt_tokens, uncached, attention, demand.sequences, now, heard_at=now)
+        self.lease = Lease(demand, uncached, attention, now, heard_at=now)
         self._start_meter = ledger.read_meter(now)
         ledger.book(self.lease, now)
         self._estimated_until = now + costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from picker.routing import scorers
+from picker.routing import baselines, scorers
 from picker.routing.delay import least_delay
 from picker.routing.policy import Policy, Weighted
 
@@ -19,4 +19,13 @@ POLICIES: dict[str, Callable[[], Policy]] = {
             Weighted(scorers.lora_affinity, 3),
         ]
     ),
+    "round-robin": baselines.round_robin,
+    "least-request": baselines.least_request,
+    "gie": lambda: baselines.gie(capped=True),
+    "gie-uncapped": lambda: baselines.gie(capped=False),
+    "llm-d": lambda: baselines.llm_d(decode_bound=False),
+    "llm-d-decode": lambda: baselines.llm_d(decode_bound=True),
+    "sglang": baselines.sglang,
+    "dynamo": baselines.dynamo,
+    "lmetric": baselines.lmetric,
 }

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from random import Random
 
 from picker.errors import RejectedError
-from picker.load.demand import DemandEstimator
+from picker.load.demand import NO_TARGETS, DemandEstimator, Targets
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
@@ -27,18 +27,25 @@ class Router:
         self._sizes = DemandEstimator()
         self._open: dict[Dispatch, None] = {}
 
-    def route(self, payload: RequestPayload, subset: Collection[str] | None, now: float) -> Dispatch:
+    def route(
+        self,
+        payload: RequestPayload,
+        subset: Collection[str] | None,
+        now: float,
+        targets: Targets = NO_TARGETS,
+    ) -> Dispatch:
         """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it."""
         endpoints = self._eligible(payload, subset)
-        demand = self._sizes.estimate(payload)
+        demand = self._sizes.estimate(payload, now, targets)
         candidates = [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
-        dispatch = Dispatch(demand, self._policy.pick(demand, candidates, self._random).endpoint, now)
+        chosen = self._policy.pick(demand, candidates, self._random)
+        dispatch = Dispatch(demand, chosen.endpoint, self._policy.observers, now)
         self._open[dispatch] = None
         return dispatch
 
     def revise(self, dispatch: Dispatch, payload: RequestPayload, now: float) -> None:
         """Books the real body of a request that was routed on its headers."""
-        dispatch.rebook(self._sizes.estimate(payload), dispatch.endpoint, now)
+        dispatch.rebook(self._sizes.estimate(payload, now, dispatch.demand.targets), dispatch.endpoint, now)
 
     def served_by(self, dispatch: Dispatch, address: str, now: float) -> None:
         if address != dispatch.endpoint.address and (endpoint := self.pool.find(address)):

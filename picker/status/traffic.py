@@ -8,6 +8,7 @@ from picker.errors import RejectedError
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api
 from picker.routing.dispatch import Dispatch, Outcome
+from picker.routing.policy import Latency
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class TrafficMetrics:
             self._cached.labels(model).inc(usage.cached_tokens or 0)
             self._expected.labels(model).inc(dispatch.cached_tokens)
             self._output.labels(model).inc(output_tokens)
-            self._observe_latency(dispatch, model, output_tokens, now)
+            self._observe_latency(model, dispatch.latency(usage, now))
         level = logging.WARNING if outcome is Outcome.SERVER_ERROR else logging.DEBUG
         if log.isEnabledFor(level):
             fields = {
@@ -78,13 +79,10 @@ class TrafficMetrics:
             }
             log.log(level, "request ended", extra=fields)
 
-    def _observe_latency(self, dispatch: Dispatch, model: str, output_tokens: int, now: float) -> None:
-        self._duration.labels(model).observe(now - dispatch.dispatched_at)
-        if dispatch.first_token_at is not None:
-            self._ttft.labels(model).observe(dispatch.first_token_at - dispatch.dispatched_at)
-            later_tokens = output_tokens / dispatch.demand.sequences - 1
-            if later_tokens >= 1:
-                self._tpot.labels(model).observe((now - dispatch.first_token_at) / later_tokens)
+    def _observe_latency(self, model: str, latency: Latency) -> None:
+        for histogram, seconds in zip((self._ttft, self._tpot, self._duration), latency, strict=True):
+            if seconds is not None:
+                histogram.labels(model).observe(seconds)
 
     def _model_label(self, dispatch: Dispatch, outcome: Outcome) -> str:
         """A name earns a label only once a pod has listed or served it, and only while there is room."""

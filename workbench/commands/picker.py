@@ -34,7 +34,7 @@ _PATH = click.Path(path_type=Path)
 @switch("--filter-by-model", default=True, help="Route only to pods that list the request's model.")
 @option("--request-ttl", type=Duration(), default="5m", help="Load with no sign of life is taken off.")
 @option("--request-max-age", type=Duration(), default="1h", help="Any load this old is taken off.")
-@option("--refresh-metrics-interval", type=Duration(), default="200ms", help="Between scrapes of a pod.")
+@option("--refresh-metrics-interval", type=Duration(), help="Between scrapes of a pod.  [default: 200ms]")
 @option("--metrics-staleness-threshold", type=Duration(), default="2s", help="Older scrapes are ignored.")
 @option("--model-server-api-key", help="Sent to pods that guard /v1/models or /metrics.")
 @option(
@@ -52,10 +52,12 @@ _PATH = click.Path(path_type=Path)
 @log_options
 def command(**flags: Any) -> None:
     """Run the endpoint picker, an ext-proc server for Envoy."""
+    policy = POLICIES[flags["policy"]]()
+    flags["refresh_metrics_interval"] = flags["refresh_metrics_interval"] or policy.scrape_interval_seconds
     discovery, settings = _discovery(flags), _settings(flags)
 
     async def serve() -> None:
-        await Picker(settings, discovery, POLICIES[flags["policy"]]()).run()
+        await Picker(settings, discovery, policy).run()
 
     try:
         uvloop.run(serve())

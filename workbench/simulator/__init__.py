@@ -1,0 +1,1 @@
+"""The picker's own router in virtual time, in front of simulated pods."""

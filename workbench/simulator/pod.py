@@ -1,0 +1,204 @@
+"""A model server in virtual time.
+
+It follows the backend scheduler's rules and timing model, but jumps over runs of plain decode steps,
+which is what makes millions of tokens a matter of seconds. A test holds the two together.
+"""
+
+import heapq
+import math
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+from random import Random
+from typing import Protocol
+
+from backend.model.simulated import SimulatedPod, StepTiming
+from picker.pool.report import PodReport
+from workbench.simulator.cache import BlockCache
+from workbench.workloads.request import TraceRequest
+
+
+@dataclass(frozen=True, slots=True)
+class PodSpec:
+    speed: float = 1.0
+    kv_tokens: int = SimulatedPod().kv_tokens
+    step_tokens: int = SimulatedPod().max_num_batched_tokens
+    max_sequences: int = 256
+    step_noise: float = 0.0  # standard deviation of a step's time, as a share of it
+    timing: StepTiming = StepTiming()  # noqa: RUF009 (frozen)
+
+
+class Client(Protocol):
+    def streamed(self, tokens: int, now: float) -> None:
+        """`tokens` is the total so far."""
+
+    def finished(self, cached_tokens: int, now: float) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: TraceRequest
+    client: Client
+    cached_tokens: int | None = None  # found at its first admission
+    computed: int = 0
+    shared_blocks: int = 0
+    shared_tokens: int = 0
+    generated: int = 0  # as of `since_step`
+    since_step: int | None = None  # None unless it is decoding
+
+
+class Pod:
+    def __init__(self, spec: PodSpec, random: Random) -> None:
+        self._spec, self._random = spec, random
+        self._cache = BlockCache(spec.kv_tokens)
+        self._waiting: deque[Job] = deque()
+        self._prefilling: Job | None = None  # part way through; at most one can be
+        self._decoding: dict[Job, None] = {}  # in order of admission
+        self._finishes: list[tuple[int, int, Job]] = []  # a heap by the step of the last token
+        self._tie_breaker = count()
+        self._context_tokens = 0
+        self._step = 0
+        # The steps under way: how many, when they end, and the prompt chunks that they compute.
+        self._steps_under_way = 0
+        self._clock = 0.0
+        self._chunks: list[tuple[Job, int]] = []
+
+    @property
+    def busy(self) -> bool:
+        return self._steps_under_way > 0
+
+    def fits(self, request: TraceRequest) -> bool:
+        return request.prompt_tokens + request.output_tokens <= self._spec.kv_tokens
+
+    def submit(self, request: TraceRequest, client: Client, now: float) -> None:
+        """The pod must have been advanced to `now`."""
+        self._waiting.append(Job(request, client))
+        if not self.busy:
+            self._clock = now
+            self._begin(now)
+
+    def advance(self, until: float) -> None:
+        while self._steps_under_way and self._clock <= until:
+            self._complete()
+            self._begin(until)
+
+    def stream_tokens(self, now: float) -> None:
+        for job in self._decoding:
+            if job.request.stream:
+                job.client.streamed(self._generated(job), now)
+
+    def report(self) -> PodReport:
+        return PodReport(
+            waiting=len(self._waiting),
+            running=len(self._decoding) + len(self._chunks),
+            kv_usage=1 - self._cache.free_tokens / self._spec.kv_tokens,
+            kv_capacity_tokens=self._spec.kv_tokens,
+        )
+
+    def _generated(self, job: Job) -> int:
+        return job.generated + (0 if job.since_step is None else self._step - job.since_step)
+
+    def _begin(self, until: float) -> None:
+        preempted = False
+        while self._cache.free_tokens < len(self._decoding):
+            self._preempt_latest()
+            preempted = True
+        decoders, timing = len(self._decoding), self._spec.timing
+        self._cache.take(decoders)
+        tokens, positions = self._plan_prefill(self._spec.step_tokens - decoders, admit=not preempted)
+        if not tokens and not decoders:
+            return
+        seconds = timing.seconds(tokens + decoders, positions, self._context_tokens) / self._spec.speed
+        steps = 1
+        if not tokens and not preempted:
+            growth = timing.decode_attention_s * decoders / self._spec.speed  # from one step to the next
+            most = min(self._finishes[0][0] - self._step, 1 + self._cache.free_tokens // decoders)
+            steps = max(1, min(most, int((until - self._clock) / (seconds + growth * most / 2))))
+            seconds = steps * (seconds + growth * (steps - 1) / 2)
+            self._cache.take(decoders * (steps - 1))
+        if self._spec.step_noise:
+            sigma = self._spec.step_noise / math.sqrt(steps)
+            seconds *= self._random.lognormvariate(-(sigma**2) / 2, sigma)
+        self._steps_under_way = steps
+        self._clock += seconds
+
+    def _plan_prefill(self, budget: int, *, admit: bool) -> tuple[int, float]:
+        """Returns the tokens planned, and the sum of their positions."""
+        planned, positions = 0, 0.0
+        while planned < budget and (job := self._prefilling or (admit and self._admit_next())):
+            left = job.request.prompt_tokens + job.generated - job.computed
+            size = min(left, budget - planned)
+            self._prefilling = job if size < left else None
+            self._chunks.append((job, size))
+            planned += size
+            positions += size * (job.computed + size / 2)
+        return planned, positions
+
+    def _admit_next(self) -> Job | None:
+        running = len(self._decoding) + len(self._chunks)
+        if not self._waiting or running >= self._spec.max_sequences:
+            return None
+        job = self._waiting[0]
+        known = job.request.prompt_tokens + job.generated
+        found, tokens_in_use = self._cache.find(job.request.blocks)
+        spare = self._spec.kv_tokens // 100 if running else 0
+        if known - tokens_in_use + spare > self._cache.free_tokens:
+            return None
+        hits = job.request.blocks[:found]
+        job.shared_blocks, job.shared_tokens = found, sum(block.tokens for block in hits)
+        self._cache.share(hits)
+        self._cache.take(known - job.shared_tokens)
+        job.computed = min(job.shared_tokens, known - 1)
+        if job.cached_tokens is None:
+            job.cached_tokens = job.computed
+        return self._waiting.popleft()
+
+    def _complete(self) -> None:
+        self._step += self._steps_under_way
+        self._context_tokens += self._steps_under_way * len(self._decoding)
+        self._steps_under_way = 0
+        for job, size in self._chunks:
+            job.computed += size
+            self._publish(job)
+            if job is not self._prefilling:
+                self._start_decoding(job)
+        self._chunks.clear()
+        while self._finishes and self._finishes[0][0] <= self._step:
+            job = heapq.heappop(self._finishes)[2]
+            self._stop(job)
+            job.client.finished(job.cached_tokens or 0, self._clock)
+
+    def _publish(self, job: Job) -> None:
+        blocks, first = job.request.blocks, job.shared_blocks
+        for _, tokens in blocks[first:]:
+            if job.shared_tokens + tokens > job.computed:
+                break
+            job.shared_blocks += 1
+            job.shared_tokens += tokens
+        self._cache.publish(blocks[first : job.shared_blocks])
+
+    def _start_decoding(self, job: Job) -> None:
+        job.generated += 1
+        job.since_step = self._step
+        self._decoding[job] = None
+        self._context_tokens += job.request.prompt_tokens + job.generated
+        last_step = self._step + job.request.output_tokens - job.generated
+        heapq.heappush(self._finishes, (last_step, next(self._tie_breaker), job))
+        if job.request.stream:
+            job.client.streamed(job.generated, self._clock)
+
+    def _stop(self, job: Job) -> None:
+        held = job.request.prompt_tokens + self._generated(job)
+        if job.since_step is not None:
+            del self._decoding[job]
+            self._context_tokens -= held
+            held -= 1  # the newest token has no keys and values yet
+        job.generated, job.since_step = self._generated(job), None
+        self._cache.release(job.request.blocks[: job.shared_blocks], held - job.shared_tokens)
+
+    def _preempt_latest(self) -> None:
+        job, self._prefilling = self._prefilling or next(reversed(self._decoding)), None
+        self._stop(job)
+        self._finishes = [entry for entry in self._finishes if entry[2] is not job]
+        heapq.heapify(self._finishes)
+        self._waiting.appendleft(job)

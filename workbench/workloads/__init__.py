@@ -1,0 +1,1 @@
+"""What simulate and bench send: traces, generated traffic and their prompts."""
