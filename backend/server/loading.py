@@ -27,6 +27,7 @@ class LoadedModel:
     limits: EngineLimits
     default_sampling: SamplingParams
     default_max_tokens: int | None  # None runs to the end of the context
+    simulated: bool = False
 
 
 def load_model(config: BackendConfig) -> LoadedModel:
@@ -60,6 +61,7 @@ def _load_simulated(config: BackendConfig) -> LoadedModel:
         EngineLimits(sizes, config.max_num_seqs, batched_tokens),
         SamplingParams(),
         SIMULATED_REPLY_TOKENS,
+        simulated=True,
     )
 
 

@@ -71,6 +71,8 @@ def _request(
     model: LoadedModel,
     arrived_at: float,
 ) -> Request:
+    if model.simulated:  # lets a benchmark set the length without showing it to the router
+        max_tokens = body.simulated_output_tokens or max_tokens
     room = max(1, model.limits.max_model_len - len(prompt))
     stop = StopRules(
         max_tokens=max_tokens or min(room, model.default_max_tokens or room),

@@ -103,6 +103,7 @@ class GenerationBody(_Unsupported, kw_only=True):
     skip_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    simulated_output_tokens: _Count | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
