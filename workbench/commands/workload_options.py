@@ -1,0 +1,95 @@
+"""The flags that simulate and bench share."""
+
+import functools
+import importlib
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workbench.options import option, switch
+from workbench.workloads.generated import GENERATORS
+from workbench.workloads.request import TraceRequest, at_rate, with_non_streaming
+from workbench.workloads.traces import GENERATED_REQUESTS, WorkloadError, load_workload
+
+DEFAULT_WORKLOAD = "multi-turn"
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+class Number(click.FloatRange):
+    """A range that refuses NaN, which passes every comparison."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value!r} is not a finite number", param, ctx)
+        return number
+
+
+@dataclass(frozen=True, slots=True)
+class WorkloadOptions:
+    requests: int | None
+    skip: int
+    rate: float | None
+    seed: int
+    non_streaming: float
+    as_json: bool
+    plot: Path | None
+
+    def build(self, source: str, *, generated_rate: float = 2.0) -> list[TraceRequest]:
+        """Without --rate, a file keeps its own times and a generator runs at `generated_rate`."""
+        try:
+            requests = load_workload(source, requests=self.requests, skip=self.skip, seed=self.seed)
+        except WorkloadError as error:
+            raise click.ClickException(str(error)) from None
+        if rate := self.rate or (generated_rate if source in GENERATORS else None):
+            requests = at_rate(requests, rate)
+        return with_non_streaming(requests, self.non_streaming, self.seed)
+
+
+def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+    """Fails now rather than after a long run."""
+    if path is None:
+        return None
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise click.BadParameter(f"the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise click.BadParameter(f"{path.parent} is not a folder that can be written to")
+    importlib.import_module("matplotlib")
+    return path
+
+
+def workload_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared flags, and passes them to the command as `workload: WorkloadOptions`."""
+
+    @option(
+        "--requests",
+        type=click.IntRange(1),
+        show_default=f"a whole file, or {GENERATED_REQUESTS} generated",
+        help="Send at most this many.",
+    )
+    @option("--skip", type=click.IntRange(0), default=0, help="Leave out this many from the start.")
+    @option("--rate", type=Number(0.001), help="Mean requests a second. A trace keeps its bursts.")
+    @option("--seed", type=click.IntRange(0, 2**32), default=0, help="For everything that is random.")
+    @option(
+        "--non-streaming", type=Number(0, 1), default=0.0, metavar="SHARE", help="Share that does not stream."
+    )
+    @switch("--json", "as_json", help="Print JSON instead of a table.")
+    @option(
+        "--plot",
+        type=click.Path(dir_okay=False, writable=True, path_type=Path),
+        callback=_check_plot,
+        help="Draw the results in this .png, .svg or .pdf file.",
+    )
+    @functools.wraps(command)
+    def with_workload(**arguments: Any) -> None:
+        shared = {field.name: arguments.pop(field.name) for field in fields(WorkloadOptions)}
+        command(workload=WorkloadOptions(**shared), **arguments)
+
+    return with_workload

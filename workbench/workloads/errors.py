@@ -1,0 +1,14 @@
+"""How a workload fails to load."""
+
+
+class WorkloadError(ValueError):
+    """Its message is one line for the user."""
+
+
+def bad_line(line: int, problem: str) -> WorkloadError:
+    return WorkloadError(f"line {line}: {problem}")
+
+
+def quoted(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 50 else f"{text[:47]}..."

@@ -1,0 +1,140 @@
+"""A trace file's rows, whatever its compression, encoding and layout."""
+
+import codecs
+import csv
+import functools
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from workbench.workloads.errors import WorkloadError, bad_line, quoted
+
+# Names are compared in lower case, without spaces or punctuation.
+_TIME_NAMES = ("timestamp", "time", "arrivaltime", "datetime")
+_UNIT_SECONDS = {"s": 1.0, "seconds": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400.0}
+_TIME_UNITS = {name + unit: seconds for name in _TIME_NAMES for unit, seconds in _UNIT_SECONDS.items()}
+_FIELD_NAMES = (
+    (*_TIME_UNITS, *_TIME_NAMES),
+    ("inputlength", "contexttokens", "prompttokens", "inputtokens"),
+    ("outputlength", "generatedtokens", "completiontokens", "outputtokens"),
+    ("hashids",),
+)
+_EXPECTED = (
+    "timestamp, input_length and output_length (Mooncake) "
+    "or TIMESTAMP, ContextTokens and GeneratedTokens (Azure)"
+)
+_MAX_TITLE_LINES = 50
+_JSON_START = re.compile(r'^[ \t]*(\{\s*["\']|\[\s*[{\]])', re.MULTILINE)
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff]|#.*|//.*)*")
+
+
+class Record(NamedTuple):
+    """One row, with its values as they were written."""
+
+    line: int
+    time: object
+    prompt_tokens: object
+    output_tokens: object
+    hash_ids: object
+    time_unit_seconds: float | None  # of a numeric time, if the names settle it
+
+
+class _Layout(NamedTuple):
+    places: tuple[int | None, ...]  # of each field, among a row's values
+    time_unit_seconds: float | None
+
+    def record(self, line: int, values: list[Any]) -> Record:
+        time, prompt, output, ids = (
+            values[place] if place is not None and place < len(values) else None for place in self.places
+        )
+        return Record(line, time, prompt, output, ids, self.time_unit_seconds)
+
+
+def read_records(data: bytes) -> list[Record]:
+    text = _decode(_decompress(data)).replace("\r\n", "\n").replace("\r", "\n")
+    head = text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
+    if start := _JSON_START.search("\n".join(head)):
+        return list(_json_records(text, start.start()))
+    return list(_table_records(text, *_find_header(head))) if text.strip() else []
+
+
+def _decompress(data: bytes) -> bytes:
+    if data.startswith(b"PK\x03\x04"):
+        raise WorkloadError("this is a zip archive or a spreadsheet: unpack it, or save it as CSV")
+    try:
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error):
+        raise WorkloadError("the gzip data is damaged or cut short") from None
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    # The fields that matter are ASCII, so a title or a note in a legacy code page does no harm.
+    return data.decode(encoding, errors="replace")
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(written_names: tuple[str, ...]) -> _Layout | None:
+    """None unless both token counts are named."""
+    names = [re.sub(r"[^a-z0-9]|utc|\(?tokens\)", "", name.lower()) for name in written_names]
+    found = [next((name for name in known if name in names), None) for known in _FIELD_NAMES]
+    time, prompt, output, _ = found
+    if prompt is None or output is None:
+        return None
+    unit = _TIME_UNITS.get(time or "", 1e-3 if prompt == "inputlength" else None)
+    return _Layout(tuple(None if name is None else names.index(name) for name in found), unit)
+
+
+def _json_records(text: str, at: int) -> Iterator[Record]:
+    """Objects one after another, which covers JSON lines and an array alike."""
+    decoder, line, counted_to = json.JSONDecoder(), 1, 0
+    while (gap := _BETWEEN_OBJECTS.match(text, at)) and gap.end() < len(text):
+        line += text.count("\n", counted_to, gap.end())
+        counted_to = gap.end()
+        try:
+            row, at = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError):
+            shown = quoted(text[gap.end() : gap.end() + 60].partition("\n")[0])
+            raise bad_line(line, f"{shown} is not valid JSON") from None
+        if not isinstance(row, dict) or (layout := _layout(tuple(row))) is None:
+            raise bad_line(line, f"expected an object with {_EXPECTED}")
+        yield layout.record(line, list(row.values()))
+
+
+def _find_header(lines: Iterable[str]) -> tuple[int, str, _Layout]:
+    for number, line in enumerate(lines, 1):
+        for delimiter in ",;\t| ":
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
+            if layout := _layout(tuple(cells)):
+                if layout.places[0] is None:
+                    raise bad_line(number, "the header has no TIMESTAMP column")
+                return number, delimiter, layout
+    raise WorkloadError(f"found neither JSON objects nor a header row with {_EXPECTED}")
+
+
+def _table_records(text: str, header_line: int, delimiter: str, layout: _Layout) -> Iterator[Record]:
+    lines = io.StringIO(text).readlines()[header_line - 1 :]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        for row in reader:
+            line, cells = header_line - 1 + reader.line_num, [cell.strip(" \t\xa0\ufeff\x1a") for cell in row]
+            # The header comes again where files were joined.
+            if not any(cells) or cells[0].startswith("#") or cells == header:
+                continue
+            if any(cells[len(header) :]):
+                raise bad_line(line, f"{len(cells)} values, but the header names {len(header)}")
+            yield layout.record(line, cells)
+    except csv.Error as error:
+        raise bad_line(header_line - 1 + reader.line_num, f"not valid CSV: {error}") from None

@@ -1,0 +1,119 @@
+"""Arrival times, from numbers or from dates in any common spelling."""
+
+import math
+import re
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from workbench.workloads.errors import WorkloadError, bad_line, quoted
+from workbench.workloads.records import Record
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_CLOCK = re.compile(
+    r"(?:t|\b)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?\s*(?:(?P<half>[ap])\.?m\.?)?"
+    r"\s*(?:z|utc|gmt)?\s*(?:(?P<sign>[+-])(?P<zone_hours>\d\d?):?(?P<zone_minutes>\d\d)?)?"
+)
+_DATE_FILLER = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\b(?:at|of)\b")
+_GROUPED = re.compile(r"\d{1,3}(?:([,.' \xa0\u202f])\d{3})(?:\1\d{3})*")
+_ORDERS = ("dmy", "mdy", "ymd")
+_EPOCH = datetime(1970, 1, 1)
+
+
+def arrival_seconds(records: Sequence[Record]) -> list[float]:
+    """From the earliest. All zero if no row has a time."""
+    if all(record.time is None for record in records):
+        return [0.0] * len(records)
+    for record in records:
+        if record.time in (None, ""):
+            raise bad_line(record.line, "the timestamp is missing")
+    return _from_dates(records) if _number(records[0]) is None else _from_numbers(records)
+
+
+def _number(record: Record) -> float | None:
+    text = str(record.time)
+    if isinstance(record.time, str) and _GROUPED.fullmatch(text):
+        if re.fullmatch(r"[1-9]\d*[.,]\d+", text):
+            raise bad_line(record.line, f"{text!r} may be thousands or a fraction: write it ungrouped")
+        text = text if text.startswith("0") else re.sub(r"\D", "", text)
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    return number if abs(number) < 1e20 else None
+
+
+def _from_numbers(records: Sequence[Record]) -> list[float]:
+    numbers = []
+    for record in records:
+        if (number := _number(record)) is None:
+            raise bad_line(record.line, f"the timestamp {quoted(record.time)} is not a number like the first")
+        numbers.append(number)
+    first = min(numbers)
+    # Since 1970, each unit has its own order of magnitude.
+    epoch_unit = next((unit for unit in (1, 1e-3, 1e-6, 1e-9) if 1e9 <= first * unit < 1e10), None)
+    unit = epoch_unit or records[0].time_unit_seconds
+    if unit is None and max(numbers) > first:
+        problem = f"the timestamp {quoted(records[0].time)} has no unit"
+        raise bad_line(records[0].line, f"{problem}: name it timestamp_s, timestamp_ms or timestamp_days")
+    return [round((number - first) * (unit or 1), 6) for number in numbers]
+
+
+def _from_dates(records: Sequence[Record]) -> list[float]:
+    """Reads the whole column in each order of day, month and year; those that work must agree."""
+    parts = [_split(record) for record in records]
+    dates = list(dict.fromkeys(date for date, _ in parts))
+    readings = [{date: _midnight(date, order) for date in dates} for order in _ORDERS]
+    possible = [reading for reading in readings if None not in reading.values()]
+    if not possible:
+        failures = (next(i for i, (date, _) in enumerate(parts) if each[date] is None) for each in readings)
+        raise _not_a_time(records[max(failures)])
+    results = []
+    for reading in possible:
+        moments = [(reading[date] or _EPOCH) - _EPOCH + clock for date, clock in parts]
+        first = min(moments)
+        results.append([(moment - first).total_seconds() for moment in moments])
+    for record, *seconds in zip(records, *results, strict=True):
+        if not math.isclose(min(seconds), max(seconds)):
+            problem = f"cannot tell the day from the month in {quoted(record.time)}"
+            raise bad_line(record.line, f"{problem}: write dates as YYYY-MM-DD")
+    return results[0]
+
+
+def _not_a_time(record: Record) -> WorkloadError:
+    return bad_line(record.line, f"{quoted(record.time)} is not a time such as 2023-11-16 18:15:46.68")
+
+
+def _split(record: Record) -> tuple[str, timedelta]:
+    """The date as written, and the time since its midnight in UTC."""
+    text = str(record.time).lower()
+    if (clock := _CLOCK.search(text)) is None:
+        return text, timedelta()
+    hour, minute = int(clock["hour"]), int(clock["minute"])
+    second = float((clock["second"] or "0").replace(",", "."))
+    date = f"{text[: clock.start()]} {text[clock.end() :]}".strip()
+    if hour > (12 if clock["half"] else 23) or minute > 59 or second >= 61 or not date:
+        raise _not_a_time(record)
+    if clock["half"]:
+        hour = hour % 12 + 12 * (clock["half"] == "p")
+    zone_minutes = 60 * int(clock["zone_hours"] or 0) + int(clock["zone_minutes"] or 0)
+    minute += zone_minutes if clock["sign"] == "-" else -zone_minutes
+    return date, timedelta(hours=hour, minutes=minute, seconds=second)
+
+
+def _midnight(date: str, order: str) -> datetime | None:
+    date = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", date)
+    words = re.findall(r"\d+|[a-z]+", _DATE_FILLER.sub("", date))
+    if len(words) != 3:
+        return None
+    if len(words[0]) == 4 and words[0].isdigit():
+        order = "ymd"
+    elif not words[0].isdigit():
+        order = "mdy"
+    elif not words[1].isdigit() and order == "mdy":
+        order = "dmy"
+    year, month, day = (words[order.index(part)] for part in "ymd")
+    try:
+        number = int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1
+        return datetime(int(year) + 2000 * (len(year) == 2), number, int(day))
+    except (ValueError, OverflowError):
+        return None
