@@ -95,17 +95,8 @@ def print_table(
 def _table(summaries: Mapping[str, Summary], capacities: "Mapping[str, Capacity] | None") -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     table.add_column(overflow="fold")
-    headings = [
-        "on\ntarget",
-        "cache\nhits",
-        "TTFT\np50",
-        "s\np90",
-        "p99",
-        "TPOT\np50",
-        "ms\np90",
-        "p99",
-        "total\np50 s",
-    ]
+    headings = ["on\ntarget", "cache\nhits", "TTFT s\np50", "p90", "p99"]
+    headings += ["TPOT ms\np50", "p90", "p99", "total\np50 s"]
     for heading in ["capacity\nreq/s"] * bool(capacities) + headings:
         table.add_column(heading, justify="right", no_wrap=True, min_width=5)
     for name, summary in summaries.items():

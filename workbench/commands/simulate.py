@@ -1,0 +1,181 @@
+"""tokenway simulate"""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from workbench.commands.workload_options import DEFAULT_WORKLOAD, Number, WorkloadOptions, workload_options
+from workbench.options import option, switch
+from workbench.simulator.capacity import Run, estimate_capacity
+from workbench.simulator.pod import PodSpec
+from workbench.workloads.generated import GENERATORS
+from workbench.workloads.request import at_rate, mean_rate
+
+if TYPE_CHECKING:
+    from workbench.simulator.experiment import Finding, OnProgress
+
+_DEFAULT_POLICIES = (DEFAULT_POLICY, "lmetric", "llm-d", "sglang", "round-robin")
+
+
+class _Separated(click.ParamType[tuple[Any, ...]]):
+    name = "list"
+
+    def __init__(self, item: click.ParamType[Any]) -> None:
+        self._item = item
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[Any, ...]:
+        return tuple(self._item.convert(part.strip(), param, ctx) for part in str(value).split(","))
+
+
+@click.command(
+    "simulate",
+    short_help="Compare routing policies on simulated pods.",
+    help="Replay TRACE through routing policies, against simulated pods in virtual time.\n\n"
+    f"TRACE is a Mooncake JSONL file, an Azure CSV file, or one of {', '.join(GENERATORS)}; "
+    f"by default {DEFAULT_WORKLOAD}. Without --rate, a file keeps its own times and a generated workload "
+    "runs near the pods' limit.",
+)
+@click.argument("trace", default=DEFAULT_WORKLOAD, envvar="TOKENWAY_TRACE")
+@option("--pods", type=click.IntRange(1, 1024), default=8, help="How many pods.")
+@option(
+    "--policy",
+    "policies",
+    type=_Separated(click.Choice([*POLICIES, "all"])),
+    multiple=True,
+    metavar="NAME",
+    show_default=", ".join(_DEFAULT_POLICIES),
+    help=f"Repeat it to compare: {', '.join(POLICIES)}, or all.",
+)
+@switch("--capacity", help="Find the highest rate with 90% of requests on target.")
+@option(
+    "--pod-speeds",
+    type=_Separated(Number(0.01, 100)),
+    default="1",
+    help="Such as 1,0.5; repeated over the pods.",
+)
+@option(
+    "--pod-kv-tokens",
+    type=_Separated(click.IntRange(1)),
+    default=str(PodSpec().kv_tokens),
+    help="KV memory, such as 430000,200000; repeated over the pods.",
+)
+@option(
+    "--step-noise", type=Number(0, 1), default=0.0, metavar="SHARE", help="Standard deviation of step times."
+)
+@option("--seeds", type=click.IntRange(1), default=1, help="Pool this many runs, counting up from --seed.")
+@option("--jobs", type=click.IntRange(1), default=1, help="Run this many policies at once, in processes.")
+@workload_options
+def command(
+    trace: str,
+    pods: int,
+    policies: tuple[tuple[str, ...], ...],
+    capacity: bool,
+    pod_speeds: tuple[float, ...],
+    pod_kv_tokens: tuple[int, ...],
+    step_noise: float,
+    seeds: int,
+    jobs: int,
+    workload: WorkloadOptions,
+) -> None:
+    from workbench.simulator.experiment import Experiment, compare
+
+    if capacity and workload.rate:
+        raise click.UsageError("--capacity searches for the rate, so leave out --rate")
+    specs = _specs(pods, pod_speeds, pod_kv_tokens, step_noise)
+    runs = _runs(trace, workload, seeds, specs)
+    names = _policy_names([name for group in policies for name in group])
+    replays = None if capacity else len(names) * sum(len(run.requests) for run in runs)
+    with _progress_bar(replays, len(names)) as on_progress:
+        findings = compare(Experiment(runs, specs, capacity), names, jobs, on_progress)
+    rate = None if capacity else mean_rate(runs[0].requests)
+    settings = {
+        "workload": trace,
+        "requests": len(runs[0].requests),
+        "skip": workload.skip,
+        "rate": rate and round(rate, 6),
+        "non_streaming": workload.non_streaming,
+        "seeds": [run.seed for run in runs],
+        "pods": pods,
+        "pod_speeds": pod_speeds,
+        "pod_kv_tokens": pod_kv_tokens,
+        "step_noise": step_noise,
+    }
+    _report(findings, settings, workload)
+
+
+def _specs(pods: int, speeds: Sequence[float], kv_tokens: Sequence[int], step_noise: float) -> list[PodSpec]:
+    for flag, values in (("--pod-speeds", speeds), ("--pod-kv-tokens", kv_tokens)):
+        if len(values) > pods:
+            raise click.UsageError(f"{flag} has {len(values)} values, but --pods is {pods}")
+    return [
+        PodSpec(speeds[index % len(speeds)], kv_tokens[index % len(kv_tokens)], step_noise=step_noise)
+        for index in range(pods)
+    ]
+
+
+def _runs(trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[PodSpec]) -> list[Run]:
+    runs = [
+        Run(replace(workload, seed=seed).build(trace), seed)
+        for seed in range(workload.seed, workload.seed + seeds)
+    ]
+    if trace in GENERATORS and workload.rate is None:
+        # Policies differ only under load, and what counts as load depends on the pods.
+        rate = float(f"{estimate_capacity(runs[0].requests, specs):.2g}")
+        return [Run(at_rate(requests, rate), seed) for requests, seed in runs]
+    return runs
+
+
+def _policy_names(asked: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(POLICIES if "all" in asked else asked or _DEFAULT_POLICIES))
+
+
+@contextmanager
+def _progress_bar(requests: int | None, policies: int) -> "Iterator[OnProgress]":
+    """A search cannot know how many requests it will replay, so its bar counts policies."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    if not sys.stderr.isatty():
+        yield lambda replayed, finished: None
+        return
+    counts = TextColumn("{task.fields[replayed]:,} requests replayed")
+    columns = ("Simulating", BarColumn(30), counts, TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=requests or policies, replayed=0)
+        yield lambda replayed, finished: bar.update(
+            task, completed=replayed if requests else finished, replayed=replayed
+        )
+
+
+def _title(settings: Mapping[str, Any]) -> str:
+    seeds, pods, rate = len(settings["seeds"]), settings["pods"], settings["rate"]
+    requests = (f"{seeds} x " if seeds > 1 else "") + f"{settings['requests']:,} requests"
+    pace = f" at {round(rate, 3 if rate < 1 else 1):g} req/s" if rate else ""
+    return f"{Path(settings['workload']).name}: {requests}{pace} on {pods} pod{'s' * (pods > 1)}"
+
+
+def _report(
+    findings: "Mapping[str, Finding]", settings: Mapping[str, Any], workload: WorkloadOptions
+) -> None:
+    from workbench import plot, report
+
+    summaries = {name: report.summarise(finding.results) for name, finding in findings.items()}
+    capacities = {name: finding.capacity for name, finding in findings.items() if finding.capacity}
+    title = _title(settings)
+    if workload.as_json:
+        click.echo(report.as_json(summaries, simulated=True, settings=settings, capacities=capacities))
+    else:
+        report.print_table(summaries, simulated=True, title=title, capacities=capacities)
+    if workload.plot and capacities:
+        plot.plot_capacities(capacities, workload.plot, title=f"{title} (simulated)")
+    elif workload.plot:
+        results = {name: finding.results for name, finding in findings.items()}
+        plot.plot_latencies(results, workload.plot, title=f"{title} (simulated)")
