@@ -19,6 +19,10 @@ from picker.errors import StartupError
 from picker.extproc import grpc_transport, tls
 from picker.extproc.exchange import Exchange
 from picker.extproc.uploads import UploadBudget
+from picker.latency.features import FeatureSet
+from picker.latency.predictor import Predictor
+from picker.latency.slo import SloRouting
+from picker.latency.trainer import Trainer
 from picker.load.ledger import LeaseLimits
 from picker.pool.address import format_address
 from picker.pool.discovery import Discovery
@@ -28,6 +32,7 @@ from picker.pool.spec import EndpointSpec
 from picker.routing.policy import Policy
 from picker.routing.router import SWEEP_INTERVAL_SECONDS, Router
 from picker.status.gauges import PoolGauges
+from picker.status.predictions import PredictorMetrics
 from picker.status.traffic import TrafficMetrics
 from picker.status.web import status_app
 
@@ -57,6 +62,7 @@ class PickerSettings:
     max_buffered_bytes: int
     filter_by_model: bool
     drain_seconds: float
+    predictor_features: FeatureSet | None  # None turns the latency predictor off
 
 
 class Picker:
@@ -66,13 +72,18 @@ class Picker:
         self._settings = settings
         self._discovery = discovery
         self._pool = Pool(settings.leases, settings.stale_after_seconds)
+        registry = CollectorRegistry()
+        self._trainer: Trainer | None = None
+        if settings.predictor_features is not None:
+            slo = SloRouting(Predictor(settings.predictor_features))
+            policy, self._trainer = slo.around(policy), Trainer(slo.predictor)
+            registry.register(PredictorMetrics(slo.predictor, slo.prospects_total))
         self._router = Router(self._pool, policy, Random(), filter_by_model=settings.filter_by_model)
         self._scraper = Scraper(self._pool, settings.scraping)
         self._health = health.aio.HealthServicer()
         self._ready = False
         uploads = UploadBudget(settings.max_body_bytes, settings.max_buffered_bytes)
 
-        registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(PoolGauges(self._pool, uploads, time.monotonic))
         traffic = TrafficMetrics(registry)
@@ -103,6 +114,8 @@ class Picker:
                     tasks.create_task(self._discovery.watch(self._set_endpoints)),
                     tasks.create_task(self._sweep()),
                 ]
+                if self._trainer:
+                    upkeep.append(tasks.create_task(self._trainer.run()))
                 await self._scraper.models_asked()
                 await self._set_ready(True)
                 await stop.wait()

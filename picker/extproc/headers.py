@@ -1,8 +1,11 @@
 """The names that the protocol reserves, and reading them out of Envoy's messages."""
 
+import math
+
 from google.protobuf.struct_pb2 import Value
 
 from picker.extproc import wire_pb2 as wire
+from picker.load.demand import Targets
 
 DESTINATION = "x-gateway-destination-endpoint"
 SUBSET = "x-gateway-destination-endpoint-subset"
@@ -12,6 +15,8 @@ SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 UPSTREAM_ADDRESS = "upstream.address"
 REQUEST_ID = "x-request-id"
 MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")  # the first wins
+TTFT_TARGET = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
+TPOT_TARGET = ("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms")
 
 # A proxy or a pod's sidecar would act on these, so a client's copies never travel on.
 RESERVED = (
@@ -39,6 +44,10 @@ def read_number(headers: dict[str, str], name: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
+def read_targets(headers: dict[str, str]) -> Targets:
+    return Targets(_target_seconds(headers, TTFT_TARGET), _target_seconds(headers, TPOT_TARGET))
+
+
 def read_subset(message: wire.ProcessingRequest) -> frozenset[str] | None:
     """None means no hint, which differs from an empty one."""
     hint = _metadata(message, SUBSET_NAMESPACE, SUBSET)
@@ -56,6 +65,18 @@ def read_served_endpoint(message: wire.ProcessingRequest) -> str | None:
         if UPSTREAM_ADDRESS in attributes.fields:
             return attributes.fields[UPSTREAM_ADDRESS].string_value
     return None
+
+
+def _target_seconds(headers: dict[str, str], names: tuple[str, ...]) -> float | None:
+    """A target is only a wish, so one that makes no sense is dropped and the request goes on."""
+    text = next(filter(None, map(headers.get, names)), None)
+    if text is None:
+        return None
+    try:
+        seconds = float(text) / 1000
+    except ValueError:
+        return None
+    return seconds if 0 < seconds < math.inf else None
 
 
 def _metadata(message: wire.ProcessingRequest, namespace: str, key: str) -> Value | None:

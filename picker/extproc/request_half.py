@@ -121,7 +121,7 @@ class RequestHalf:
     def _route(
         self, stage: answers.Stage, payload: RequestPayload, now: float, body: bytes | None = None
     ) -> bytes:
-        self.dispatch = self._router.route(payload, self._subset, now)
+        self.dispatch = self._router.route(payload, self._subset, now, headers.read_targets(self._headers))
         # The client's model name cannot be put back into a compressed reply.
         unwanted = (*headers.RESERVED, "accept-encoding") if self.restorer else headers.RESERVED
         return answers.proceed(

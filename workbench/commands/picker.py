@@ -1,5 +1,6 @@
 """tokenway picker"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import uvloop
 
 from picker.errors import StartupError
 from picker.extproc.uploads import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_BUFFERED_BYTES
+from picker.latency.features import FeatureSet
 from picker.load.ledger import LeaseLimits
 from picker.pool.address import EndpointsError
 from picker.pool.discovery import Discovery, FileDiscovery, ListDiscovery
@@ -32,6 +34,7 @@ _PATH = click.Path(path_type=Path)
 @option("--cert-path", type=_PATH, help="A folder with tls.crt and tls.key.  [default: self-signed]")
 @option("--policy", type=click.Choice(list(POLICIES)), default=DEFAULT_POLICY, help="How to pick.")
 @switch("--filter-by-model", default=True, help="Route only to pods that list the request's model.")
+@switch("--latency-predictor", default=True, help="Learn latencies, and route by SLO headers.")
 @option("--request-ttl", type=Duration(), default="5m", help="Load with no sign of life is taken off.")
 @option("--request-max-age", type=Duration(), default="1h", help="Any load this old is taken off.")
 @option("--refresh-metrics-interval", type=Duration(), help="Between scrapes of a pod.  [default: 200ms]")
@@ -100,4 +103,12 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
         max_buffered_bytes=flags["max_buffered_size"],
         filter_by_model=flags["filter_by_model"],
         drain_seconds=flags["drain_timeout"],
+        predictor_features=_predictor_features() if flags["latency_predictor"] else None,
     )
+
+
+def _predictor_features() -> FeatureSet:
+    try:
+        return FeatureSet.from_environment(os.environ)
+    except StartupError as error:
+        raise click.UsageError(str(error)) from None

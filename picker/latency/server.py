@@ -1,0 +1,75 @@
+"""The predictor as a process of its own."""
+
+import asyncio
+import logging
+import os
+import signal
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+
+from picker.errors import StartupError
+from picker.latency.features import FeatureSet
+from picker.latency.model_file import check_writable, load_models, save_models
+from picker.latency.predictor import Predictor
+from picker.latency.routes import Routes
+from picker.latency.trainer import Trainer
+from picker.status.predictions import PredictorMetrics
+from picker.status.web import status_app
+
+log = logging.getLogger(__name__)
+
+
+class PredictorServer:
+    def __init__(self, features: FeatureSet, model_file: Path, objective: str) -> None:
+        self._model_file = model_file
+        self._predictor = Predictor(features, load_models(model_file, features))
+        self._saved = self._predictor.models
+        check_writable(model_file)
+        self._routes = Routes(self._predictor, objective)
+        self.trainer = Trainer(self._predictor, self._on_new_models)
+        registry = CollectorRegistry()
+        registry.register(PredictorMetrics(self._predictor))
+        # Ready without a model too, or no Service would send it the samples to train one.
+        self.app = status_app(registry, lambda: True)
+        self.app.add_routes(self._routes.table())
+
+    async def run(self, host: str, port: int) -> None:
+        """Serves until SIGTERM or SIGINT."""
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=2)
+        await runner.setup()
+        training = asyncio.create_task(self.trainer.run())
+        try:
+            await self._listen(runner, host, port)
+            await stop.wait()
+        finally:
+            training.cancel()
+            await runner.cleanup()
+            await self._save()
+
+    async def _listen(self, runner: web.AppRunner, host: str, port: int) -> None:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
+            raise StartupError(f"cannot listen on {host}:{port} (--port): {cause}") from None
+        fields = {"host": host, "port": port, "model_file": self._model_file, "loaded": list(self._saved)}
+        log.info("listening", extra=fields)
+
+    async def _on_new_models(self) -> None:
+        self._routes.note_new_models()
+        await self._save()
+
+    async def _save(self) -> None:
+        features, models = self._predictor.features, self._predictor.models
+        if models is self._saved:
+            return
+        try:
+            await asyncio.to_thread(save_models, self._model_file, features, models)
+            self._saved = models
+        except OSError as error:
+            log.error("cannot save the model", extra={"path": self._model_file, "cause": error.strerror})

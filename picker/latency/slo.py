@@ -1,0 +1,101 @@
+"""The predictor inside the picker: it learns from every stream, and steers requests that have targets."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import StrEnum
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from picker.latency.costs import attention_of
+from picker.latency.features import POD_TYPES, Measure, Snapshot
+from picker.latency.predictor import Models, Predictor
+from picker.load.demand import NO_TARGETS, Demand
+from picker.payloads.request import Api
+from picker.pool.endpoint import Endpoint
+from picker.routing.policy import Candidate, Latency, Policy
+
+ROLE_LABEL = "llm-d.ai/role"
+_PREFILL_MEMORY_SECONDS = 20.0
+
+
+class Prospect(StrEnum):
+    MET = "met"  # by at least one endpoint
+    MISSED = "missed"
+    UNKNOWN = "unknown"  # no model yet
+
+
+class SloRouting:
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self.prospects_total: Counter[Prospect] = Counter()
+        self._open: dict[Demand, tuple[Snapshot, Models]] = {}
+        self._last_dropped: Demand | None = None
+        # The prefill share of each endpoint, and when it was last updated.
+        self._prefill_shares: WeakKeyDictionary[Endpoint, tuple[float, float]] = WeakKeyDictionary()
+
+    def around(self, policy: Policy) -> Policy:
+        return replace(policy, filters=(self.keep, *policy.filters), observers=(*policy.observers, self))
+
+    def keep(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        """Those whose p90 meets every target that has a model, or all of them if none does."""
+        if demand.targets == NO_TARGETS:
+            return candidates
+        targets = {Measure.TTFT: demand.targets.ttft, Measure.TPOT: demand.targets.tpot}
+        checks = [(model, limit) for name, model in self.predictor.models.items() if (limit := targets[name])]
+        if not checks:
+            self.prospects_total[Prospect.UNKNOWN] += 1
+            return candidates
+        snapshots = np.array([self.snapshot(demand, candidate) for candidate in candidates], float)
+        meets = np.all([model.predict(snapshots).p90 <= limit for model, limit in checks], axis=0)
+        kept = [candidate for candidate, good in zip(candidates, meets, strict=True) if good]
+        self.prospects_total[Prospect.MET if kept else Prospect.MISSED] += 1
+        return kept or candidates
+
+    def picked(self, demand: Demand, candidate: Candidate) -> None:
+        # Nothing has changed since `keep`, so this is the snapshot that it predicted from.
+        snapshot = self.snapshot(demand, candidate)
+        share = snapshot.prefill_share + snapshot.own_prefill_seconds / _PREFILL_MEMORY_SECONDS
+        self._prefill_shares[candidate.endpoint] = share, demand.at
+        # A request that is booked again has moved, and its latency includes the failed attempt.
+        if demand is not self._last_dropped and demand.api is not Api.OTHER:
+            self._open[demand] = snapshot, self.predictor.models
+
+    def ended(self, demand: Demand, endpoint: Endpoint, latency: Latency | None) -> None:
+        dispatched = self._open.pop(demand, None)
+        self._last_dropped = demand if latency is None else None
+        if dispatched and latency:
+            snapshot, models = dispatched
+            self.predictor.record(Measure.TTFT, snapshot, latency.ttft, models)
+            self.predictor.record(Measure.TPOT, snapshot, latency.tpot, models)
+
+    def snapshot(self, demand: Demand, candidate: Candidate) -> Snapshot:
+        endpoint, prompt_tokens = candidate.endpoint, demand.prompt_tokens
+        ledger, report, costs = endpoint.ledger, endpoint.report, endpoint.speed.costs
+        uncached = prompt_tokens - candidate.cached_tokens
+        role = endpoint.spec.labels.get(ROLE_LABEL, "")
+        backlog = costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
+        return Snapshot(
+            kv_cache_percentage=report.kv_usage or 0.0,
+            input_token_length=prompt_tokens,
+            num_request_waiting=report.waiting or 0,
+            num_request_running=ledger.sequences if report.running is None else report.running,
+            prefix_cache_score=candidate.cached_tokens / prompt_tokens,
+            prefill_tokens_in_flight=ledger.prefill_tokens,
+            decode_tokens_in_flight=ledger.decode_tokens,
+            pod_type=POD_TYPES.index(role) if role in POD_TYPES else 0,
+            requests_in_flight=ledger.requests,
+            base_step_seconds=costs.step_seconds(ledger.sequences + demand.sequences, prompt_tokens),
+            own_prefill_seconds=costs.prefill_seconds(
+                uncached, attention_of(prompt_tokens, uncached, demand.prompts)
+            ),
+            backlog_seconds=max(0.0, backlog - max(0.0, demand.at - ledger.prefilling_since)),
+            context_seconds=costs.context * (ledger.context_tokens + endpoint.outside.context_tokens),
+            prefill_share=self._prefill_share(endpoint, demand.at),
+        )
+
+    def _prefill_share(self, endpoint: Endpoint, now: float) -> float:
+        share, at = self._prefill_shares.get(endpoint, (0.0, now))
+        return share * math.exp(min(0.0, at - now) / _PREFILL_MEMORY_SECONDS)
