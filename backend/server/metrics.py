@@ -1,11 +1,12 @@
 """Prometheus metrics under vLLM's names, so that pickers and dashboards made for it work unchanged."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from backend.config import BackendConfig
 from backend.engine.request import FinishReason
 from backend.engine.stats import FinishedSample, IterationStats, Load
 from backend.engine.step import RunnerLimits
+from backend.server.histogram import Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,6 +19,7 @@ class Metrics:
         self._config = config
         self._registry = CollectorRegistry()
         self._labels = {"engine": "0", "model_name": config.model_names[0]}
+        self._histograms: list[Histogram] = []
         ProcessCollector(registry=self._registry)
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
 
@@ -92,7 +94,9 @@ class Metrics:
         self._running.set(load.num_running)
         self._waiting.set(load.num_waiting)
         self._kv_usage.set(load.kv_usage)
-        return generate_latest(self._registry)
+        return (
+            generate_latest(self._registry) + "".join([each.render() for each in self._histograms]).encode()
+        )
 
     def _record_finished(self, sample: FinishedSample) -> None:
         self._finished[sample.reason].inc()
@@ -125,5 +129,6 @@ class Metrics:
         return {value: family.labels(*self._labels.values(), value) for value in values}
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-        family = Histogram(f"vllm:{name}", meaning, self._labels, registry=self._registry, buckets=buckets)
-        return family.labels(**self._labels)
+        histogram = Histogram(f"vllm:{name}", meaning, self._labels, buckets)
+        self._histograms.append(histogram)
+        return histogram
