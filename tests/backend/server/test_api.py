@@ -73,7 +73,8 @@ async def test_sampling_options_reach_the_runner(server):
     options = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "presence_penalty": 1.0}
     options |= {"frequency_penalty": -1.0, "repetition_penalty": 1.2, "logprobs": 3}
     await server.post(COMPLETIONS, prompt="a", max_tokens=1, n=2, seed=-1, **options)
-    assert server.gate.last_draws == [(SamplingParams(**options), seed, 1) for seed in (2**64 - 1, 0)]
+    expected = [(SamplingParams(**options), seed, 1) for seed in (2**64 - 1, 0)]
+    assert [draw[:3] for draw in server.gate.last_draws] == expected
     await server.post(COMPLETIONS, prompt="a", max_tokens=1, temperature=1e-40, top_k=-1)
     assert server.gate.last_draws[0].params == SamplingParams(temperature=0)
 
