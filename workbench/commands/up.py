@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import resource
 import shlex
 import signal
 import socket
@@ -19,7 +18,7 @@ from picker.pool.address import format_address
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from workbench import stack
 from workbench.options import PORT, host_option, option, switch
-from workbench.processes import LaunchError, Processes, claim_port, free_port
+from workbench.processes import LaunchError, Processes, allow_many_connections, claim_port, free_port
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _USUAL_METRICS_PORT = 9090
@@ -52,7 +51,7 @@ def command(
     flags = [*_CHILD_FLAGS, "--log-level", log_level]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    _allow_many_connections()
+    allow_many_connections()
     try:
         stack.find_envoy()
         claim_port(host, port)
@@ -77,12 +76,6 @@ def command(
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
         click.echo("\nStopped.", err=True)
-
-
-def _allow_many_connections() -> None:
-    """Each stream takes two of Envoy's descriptors, and a shell's usual limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard < 0 else hard), hard))
 
 
 def _prepare_real_pods(model: str, pods: int) -> list[object]:

@@ -1,0 +1,107 @@
+"""One request's exchange with the server, and the words for what went wrong."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from picker.payloads.reply import ReplyReader, Usage
+from workbench.bench.target import BenchError, Target
+from workbench.results import Result
+from workbench.workloads.request import TraceRequest
+
+_FIRST_CONTACT_SECONDS = 10.0
+_MAX_ERROR_BYTES = 4096
+_MAX_CAUSE_CHARACTERS = 200
+
+
+class RequestFailedError(Exception):
+    """The message is the cause, in one line."""
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+async def find_model(http: aiohttp.ClientSession, target: Target) -> str:
+    """Asks even when the model is given, so that a wrong address is one error and not thousands."""
+    url, timeout = f"{target.base_url}/models", min(target.timeout_seconds, _FIRST_CONTACT_SECONDS)
+    try:
+        async with asyncio.timeout(timeout), http.get(url, allow_redirects=False) as response:
+            if target.model:
+                return target.model
+            if response.status != 200:
+                flag = "--api-key" if response.status in (401, 403) else "--model"
+                raise BenchError(f"{url} answered {await _refusal(response)} (see {flag})")
+            return msgspec.json.decode(await response.read(), type=_Models).data[0].id
+    except (aiohttp.ClientError, OSError) as error:
+        raise BenchError(f"cannot reach {target.base_url}: {_describe(error, timeout)}") from None
+    except (ValueError, msgspec.DecodeError, IndexError):
+        raise BenchError(f"{url} lists no model: name one with --model") from None
+
+
+async def send(
+    http: aiohttp.ClientSession, target: Target, request: TraceRequest, body: bytes, due: float
+) -> tuple[Result, Usage]:
+    """Times count from `due`, on the monotonic clock. Raises RequestFailedError."""
+    try:
+        async with (
+            asyncio.timeout(target.timeout_seconds),
+            http.post(target.url, data=body, allow_redirects=False) as response,
+        ):
+            if response.status != 200:
+                raise RequestFailedError(await _refusal(response))
+            return await _read(response, request, due)
+    except (aiohttp.ClientError, OSError) as error:
+        raise RequestFailedError(_describe(error, target.timeout_seconds)) from None
+
+
+async def _read(response: aiohttp.ClientResponse, request: TraceRequest, due: float) -> tuple[Result, Usage]:
+    reader = ReplyReader(response.content_type)
+    tokens, ttft = 0, None
+    while chunk := await response.content.readany():
+        tokens += reader.feed(chunk)
+        if ttft is None and tokens:
+            ttft = time.monotonic() - due
+    seconds = time.monotonic() - due
+    tokens += reader.finish()
+    usage = reader.usage or Usage()
+    if reader.failed:
+        raise RequestFailedError("an error event in mid-stream")
+    if reader.is_event_stream and not (reader.done or reader.usage):
+        raise RequestFailedError("the stream ended early")
+    if not (tokens or usage.output_tokens):
+        raise RequestFailedError("a reply with neither tokens nor usage")
+    prompt_tokens, cached_tokens = usage.prompt_tokens or request.prompt_tokens, usage.cached_tokens or 0
+    return Result(prompt_tokens, cached_tokens, usage.output_tokens or tokens, ttft, seconds), usage
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    body = await response.content.read(_MAX_ERROR_BYTES)
+    message = body.decode(errors="replace")
+    with suppress(ValueError, msgspec.DecodeError, KeyError, TypeError, AttributeError):
+        fields = msgspec.json.decode(body)
+        message = str(fields.get("error", fields)["message"])
+    words = "".join(each if each.isprintable() else " " for each in message).split()
+    return f"HTTP {response.status}: {' '.join(words) or response.reason}"[:_MAX_CAUSE_CHARACTERS]
+
+
+def _describe(error: Exception, timeout_seconds: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"timed out after {timeout_seconds:g} s"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"TLS failed: {error.os_error}"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "the connection closed before the reply ended"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "the reply was not HTTP"
+    return " ".join(str(error).split())[:_MAX_CAUSE_CHARACTERS] or type(error).__name__

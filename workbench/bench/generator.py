@@ -1,0 +1,81 @@
+"""Sends each request when it is due, however many are still unanswered."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import aiohttp
+import uvloop
+
+from workbench.bench.client import RequestFailedError, find_model, send
+from workbench.bench.run import Run
+from workbench.bench.target import Target
+from workbench.results import Result
+from workbench.workloads.request import TraceRequest
+
+# Under the five seconds after which uvicorn, and so vLLM, closes an idle connection.
+_KEEPALIVE_SECONDS = 4.0
+
+
+def run_load(
+    target: Target,
+    requests: Sequence[TraceRequest],
+    text_seed: int | None = None,
+    on_result: Callable[[], object] = lambda: None,
+) -> Run:
+    """Ctrl-C ends it early, with what has finished. Raises BenchError.
+
+    With no `text_seed` the prompts are new, so nothing that an earlier run left in a cache is hit.
+    """
+    seed = secrets.randbits(63) if text_seed is None else text_seed
+    return uvloop.run(_run(target, requests, seed, on_result))
+
+
+async def _run(
+    target: Target, requests: Sequence[TraceRequest], text_seed: int, on_result: Callable[[], object]
+) -> Run:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+        headers=target.headers,
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),  # an affinity cookie would pin the whole load to one pod
+    ) as http:
+        model = await find_model(http, target)
+        run = Run(len(requests), model)
+        sender = _Sender(http, replace(target, model=model), run, on_result)
+        with suppress(asyncio.CancelledError):  # how asyncio delivers Ctrl-C
+            await sender.send_all(requests, text_seed)
+    return run
+
+
+class _Sender:
+    def __init__(
+        self, http: aiohttp.ClientSession, target: Target, run: Run, on_result: Callable[[], object]
+    ) -> None:
+        self._http, self._target, self._run, self._on_result = http, target, run, on_result
+
+    async def send_all(self, requests: Sequence[TraceRequest], text_seed: int) -> None:
+        start = time.monotonic() - requests[0].at
+        async with asyncio.TaskGroup() as group:
+            for request in requests:
+                body, due = self._target.body(request, text_seed), start + request.at
+                # Yields even when late, so that replies are timed during a burst.
+                await asyncio.sleep(max(0.0, due - time.monotonic()))
+                group.create_task(self._send(request, body, due))
+
+    async def _send(self, request: TraceRequest, body: bytes, due: float) -> None:
+        run = self._run
+        run.lags.append(max(0.0, time.monotonic() - due))
+        try:
+            result, usage = await send(self._http, self._target, request, body, due)
+        except RequestFailedError as error:
+            result = Result(request.prompt_tokens)
+            run.causes.append(str(error))
+        else:
+            run.wrong_lengths += result.output_tokens != request.output_tokens
+            run.cache_reported |= usage.cached_tokens is not None
+        run.results.append(result)
+        self._on_result()
