@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint format proto bench-backend
+.PHONY: install run test lint format proto bench-backend bench-live
 
 install: $(VENV)/.installed
 
@@ -33,3 +33,7 @@ proto: install
 
 bench-backend: install
 	@$(BIN)/python -m benchmarks.backend $(ARGS)
+
+# make bench-live ARGS='TRACE --rate 7 --requests 2000 --smg VENV/bin/smg'
+bench-live: install
+	@$(BIN)/python -m benchmarks.live $(ARGS)
