@@ -7,10 +7,14 @@ from xxhash import xxh3_64_intdigest
 from workbench.workloads.request import Block, TraceRequest
 
 # With its space, each is four bytes, and one token for a simulated pod and for most real tokenizers.
-_WORDS = ["the", "and", "for", "are", "but", "not", "you", "all", "can", "her", "was", "one", "our", "out", "day", "get", "has", "him", "his", "how", "man", "new", "now", "old", "see", "two", "way", "who", "boy", "did", "its", "let", "put", "say", "she", "too", "use", "big", "end", "far", "few", "got", "own", "red", "run", "set", "sun", "top", "try", "war", "yes", "yet", "air", "art", "bad", "bed", "box", "car", "cut", "dog", "eye", "fun", "job", "law"]
+_WORDS = (
+    "the and for are but not you all can her was one our out day get has him his how man new "
+    "now old see two way who boy did its let put say she too use big end far few got own red "
+    "run set sun top try war yes yet air art bad bed box car cut dog eye fun job law "
+)
 _WORD_BYTES = 4
 _FILLER_WORDS = 1 << 16
-_FILLER = "".join(f"{word} " for word in Random(0).choices(_WORDS, k=_FILLER_WORDS)).encode()
+_FILLER = "".join(f"{word} " for word in Random(0).choices(_WORDS.split(), k=_FILLER_WORDS)).encode()
 
 
 def prompt_text(request: TraceRequest, seed: int = 0, unevenness: float = 0.0) -> bytes:

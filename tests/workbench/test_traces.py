@@ -1,0 +1,201 @@
+import gzip
+import json
+from datetime import datetime, timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workbench.workloads.generated import GENERATORS
+from workbench.workloads.request import at_rate, mean_rate
+from workbench.workloads.traces import WorkloadError, load_workload
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
+MOMENTS = [datetime(2024, 3, 31, 23, 59, 58, 250_000) + timedelta(seconds=gap) for gap in (0, 1.5, 4)]
+SIZES = [(700, 20), (1234, 5), (90, 1)]
+EXPECTED = [(0, 700, 20), (1.5, 1234, 5), (4, 90, 1)]
+
+
+def azure(spell=str):
+    rows = (f'"{spell(at)}",{prompt},{output}' for at, (prompt, output) in zip(MOMENTS, SIZES, strict=True))
+    return "\n".join([HEADER, *rows]) + "\n"
+
+
+def mooncake_row(at, prompt, output, ids=()):
+    return {"timestamp": at * 1000, "input_length": prompt, "output_length": output, "hash_ids": ids}
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+ROWS = [mooncake_row(*row) for row in EXPECTED]
+AZURE, MOONCAKE = azure(), json_lines(ROWS)
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("traces") / "trace"
+
+    def load(content, requests=None, skip=0):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_workload(str(path), requests=requests, skip=skip)
+
+    return load
+
+
+def figures(requests):
+    return [(request.at, request.prompt_tokens, request.output_tokens) for request in requests]
+
+
+SAVED_AS = {
+    "plain": lambda text: text,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no bom": lambda text: text.encode("utf-16-be"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n \n"),
+    "title": lambda text: f"Requêtes, mars\n\n{text}".encode("cp1252"),
+    "upper case": str.upper,
+    "no last newline": str.rstrip,
+}
+
+
+@pytest.mark.parametrize("text", [AZURE, MOONCAKE], ids=["azure", "mooncake"])
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_how_a_file_was_saved_makes_no_difference(load, text, way):
+    assert figures(load(SAVED_AS[way](text))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE.replace(",", ";").replace(".", ","),
+        AZURE.replace(",", "\t"),
+        AZURE.replace("1234", '"1,234"').replace(",700", ", 700.0 ") + ",,\n",
+        AZURE.replace(",5\n", f",5\n{HEADER}\n"),
+        "Generated Tokens,note,timestamp (ms),context_tokens\n5,,1500,1234\n0,a,4000,90\n20,b,0,700\n",
+        "timestamp,input_length,output_length\n0,700,20\n1500,1234,5\n4000,90,1\n",
+        "timestamp_ns,ContextTokens,GeneratedTokens\n2e9,7.00E+02,20\n3.5e9,1234,5\n6e9,90,1\n",
+        f"```csv\n{AZURE}```\n",
+        json.dumps(ROWS),
+        json.dumps(ROWS[::-1], indent=2),
+    ],
+)
+def test_other_layouts(load, text):
+    assert figures(load(text)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda at: f"{at.isoformat()}0Z",
+        lambda at: f"{at + timedelta(hours=at.day % 2 + 1, minutes=at.month)}+0{at.day % 2 + 1}:0{at.month}",
+        lambda at: f"{at:%d.%m.%Y %H:%M:%S,%f}",
+        lambda at: f"{at:%m/%d/%Y %I:%M:%S.%f %p}",
+        lambda at: f"{at:%a, %d %b %Y %H:%M:%S.%f} GMT",
+        lambda at: f"{at:%B %d, %Y %H:%M:%S.%f}",
+        lambda at: (at - datetime(1970, 1, 1)).total_seconds(),
+        lambda at: (at - datetime(1970, 1, 1)) // timedelta(milliseconds=1),
+    ],
+)
+def test_other_spellings_of_time(load, spell):
+    assert figures(load(azure(spell))) == EXPECTED
+
+
+def test_an_ambiguous_date_is_refused_only_if_it_matters(load):
+    text = f"{HEADER}\n01/02/2024 10:00,5,5\n01/02/2024 10:01,5,5\n"
+    assert [request.at for request in load(text)] == [0, 60]
+    with pytest.raises(WorkloadError, match=r"line 4: cannot tell the day from the month.*YYYY-MM-DD"):
+        load(text + "02/02/2024 10:00,5,5\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no requests"),
+        (HEADER, "no requests"),
+        ("a,b\n1,2\n", "ContextTokens"),
+        (gzip.compress(AZURE.encode())[:-9], "gzip"),
+        ("title\n\n" + AZURE.replace("1234", "many"), "line 5: the prompt length 'many'"),
+        (AZURE.replace(",5\n", ",-5\n"), "line 3: the output length '-5'"),
+        (AZURE.replace(",5\n", "\n"), "line 3: the output length is missing"),
+        (AZURE.replace("1234", "1,234"), "line 3: 4 values"),
+        (AZURE.replace("04-01", "04-31"), "line 4: .* is not a time"),
+        (f"{HEADER}\n0,5,5\n7,5,5\n", "line 2: .* has no unit"),
+        (MOONCAKE[:-20], "line 3: .* is not valid JSON"),
+        (MOONCAKE.replace("1234", "1.234"), "line 2: the prompt length 1.234"),
+        (MOONCAKE.replace("1234", "123456789012"), "line 2: the prompt length"),
+        (MOONCAKE.replace("1500.0", "NaN"), "line 2: the timestamp"),
+        (MOONCAKE.replace("[]", "[[1]]"), "line 1: hash_ids"),
+        (MOONCAKE + "7\n", "line 4: expected an object"),
+    ],
+)
+def test_a_bad_file_gets_one_line_that_names_the_cause(load, content, cause):
+    with pytest.raises(WorkloadError, match=cause) as error:
+        load(content)
+    assert "\n" not in str(error.value)
+
+
+def test_a_missing_file_is_told_the_generators_names():
+    with pytest.raises(WorkloadError, match=r"no such file.*multi-turn"):
+        load_workload("multiturn", requests=None)
+
+
+def test_a_slice_starts_at_time_zero(load):
+    assert figures(load(AZURE, requests=1, skip=1)) == [(0, 1234, 5)]
+    with pytest.raises(WorkloadError, match="leaves none"):
+        load(AZURE, skip=3)
+
+
+def test_rows_with_no_times_can_be_given_a_rate(load):
+    requests = load(json_lines([{"input_length": 9, "output_length": 9}] * 3))
+    assert [request.at for request in at_rate(requests, 2)] == [0, 0.5, 1]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([1, 512, 600, 1024, 1500]), st.lists(st.integers(0, 1), max_size=4)),
+        min_size=2,
+        max_size=5,
+    )
+)
+def test_two_blocks_are_equal_exactly_when_their_known_prefixes_are(load, rows):
+    requests = load(json_lines(mooncake_row(0, size, 1, ids) for size, ids in rows))
+    pairs = set()
+    for number, ((size, ids), request) in enumerate(zip(rows, requests, strict=True)):
+        assert sum(block.tokens for block in request.blocks) == request.prompt_tokens == size
+        for depth, block in enumerate(request.blocks, 1):
+            content = tuple(ids[:depth]) if depth <= len(ids) else (f"only in {number}", depth)
+            pairs.add((block.id, (content, block.tokens)))
+    assert len(pairs) == len({block_id for block_id, _ in pairs}) == len({content for _, content in pairs})
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([AZURE, MOONCAKE]), st.integers(0, 200), st.integers(0, 5), st.binary(max_size=5))
+def test_damage_is_read_or_refused_but_never_crashes(load, text, at, removed, inserted):
+    try:
+        requests = load(text.encode()[:at] + inserted + text.encode()[at + removed :])
+    except WorkloadError as error:
+        assert "\n" not in str(error)
+    else:
+        assert all(each.at >= 0 and each.prompt_tokens > 0 < each.output_tokens for each in requests)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_generated_workloads_follow_their_seed(name):
+    first, again, other = (load_workload(name, requests=30, skip=5, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert (len(first), first[0].at) == (30, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "rate"),
+    [("mooncake_conversation.jsonl", 5719, 3.18), ("azure_conversation.csv", 19_366, 5.53)],
+)
+def test_the_public_traces(shared_data, name, count, rate):
+    requests = load_workload(str(shared_data / "traces" / name), requests=None)
+    assert (len(requests), mean_rate(requests)) == (count, pytest.approx(rate, abs=0.01))
