@@ -41,7 +41,7 @@ class _Separated(click.ParamType[tuple[Any, ...]]):
     help="Replay TRACE through routing policies, against simulated pods in virtual time.\n\n"
     f"TRACE is a Mooncake JSONL file, an Azure CSV file, or one of {', '.join(GENERATORS)}; "
     f"by default {DEFAULT_WORKLOAD}. Without --rate, a file keeps its own times and a generated workload "
-    "runs near the pods' limit.",
+    "gets a rate that keeps the pods busy.",
 )
 @click.argument("trace", default=DEFAULT_WORKLOAD, envvar="TOKENWAY_TRACE")
 @option("--pods", type=click.IntRange(1, 1024), default=8, help="How many pods.")

@@ -105,7 +105,7 @@ def _replay_within(
 
 
 def estimate_capacity(requests: Sequence[TraceRequest], specs: Sequence[PodSpec]) -> float:
-    """From the work that the requests bring, if half of what could be cached is. Right within about 2x."""
+    """A rough figure from the work that the requests bring, if half of what could be cached is."""
     timing, seen, seconds = specs[0].timing, set[int](), 0.0
     for request in requests:
         prompt, output = request.prompt_tokens, request.output_tokens

@@ -29,7 +29,14 @@ _EXPECTED = (
 )
 _MAX_TITLE_LINES = 50
 _JSON_START = re.compile(r'^[ \t]*(\{\s*["\']|\[\s*[{\]])', re.MULTILINE)
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff]|#.*|//.*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//|```).*)*")
+
+
+class TimeUnit(NamedTuple):
+    """Of a numeric time, in seconds."""
+
+    named: float | None  # as in timestamp_ms
+    customary: float | None  # in this format
 
 
 class Record(NamedTuple):
@@ -40,18 +47,18 @@ class Record(NamedTuple):
     prompt_tokens: object
     output_tokens: object
     hash_ids: object
-    time_unit_seconds: float | None  # of a numeric time, if the names settle it
+    time_unit: TimeUnit
 
 
 class _Layout(NamedTuple):
     places: tuple[int | None, ...]  # of each field, among a row's values
-    time_unit_seconds: float | None
+    time_unit: TimeUnit
 
     def record(self, line: int, values: list[Any]) -> Record:
         time, prompt, output, ids = (
             values[place] if place is not None and place < len(values) else None for place in self.places
         )
-        return Record(line, time, prompt, output, ids, self.time_unit_seconds)
+        return Record(line, time, prompt, output, ids, self.time_unit)
 
 
 def read_records(data: bytes) -> list[Record]:
@@ -92,7 +99,7 @@ def _layout(written_names: tuple[str, ...]) -> _Layout | None:
     time, prompt, output, _ = found
     if prompt is None or output is None:
         return None
-    unit = _TIME_UNITS.get(time or "", 1e-3 if prompt == "inputlength" else None)
+    unit = TimeUnit(_TIME_UNITS.get(time or ""), 1e-3 if prompt == "inputlength" else None)
     return _Layout(tuple(None if name is None else names.index(name) for name in found), unit)
 
 
@@ -131,7 +138,7 @@ def _table_records(text: str, header_line: int, delimiter: str, layout: _Layout)
         for row in reader:
             line, cells = header_line - 1 + reader.line_num, [cell.strip(" \t\xa0\ufeff\x1a") for cell in row]
             # The header comes again where files were joined.
-            if not any(cells) or cells[0].startswith("#") or cells == header:
+            if not any(cells) or cells[0].startswith(("#", "```")) or cells == header:
                 continue
             if any(cells[len(header) :]):
                 raise bad_line(line, f"{len(cells)} values, but the header names {len(header)}")

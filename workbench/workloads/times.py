@@ -51,7 +51,7 @@ def _from_numbers(records: Sequence[Record]) -> list[float]:
     first = min(numbers)
     # Since 1970, each unit has its own order of magnitude.
     epoch_unit = next((unit for unit in (1, 1e-3, 1e-6, 1e-9) if 1e9 <= first * unit < 1e10), None)
-    unit = epoch_unit or records[0].time_unit_seconds
+    unit = records[0].time_unit.named or epoch_unit or records[0].time_unit.customary
     if unit is None and max(numbers) > first:
         problem = f"the timestamp {quoted(records[0].time)} has no unit"
         raise bad_line(records[0].line, f"{problem}: name it timestamp_s, timestamp_ms or timestamp_days")

@@ -17,6 +17,7 @@ GENERATED_REQUESTS = 3000
 _BLOCK_TOKENS = 512
 _MAX_TOKENS = 10_000_000
 _COUNT = re.compile(r"\+?([0-9]{1,12}|[1-9][0-9]{0,2}(?:[,.'’ \xa0\u202f][0-9]{3})+)(?:[.,]00?)?")  # noqa: RUF001
+_EXPONENT = re.compile(r"\d(?:[.,]\d+)?[eE]\+?\d+")
 
 
 class _Row(NamedTuple):
@@ -66,6 +67,8 @@ def _row(record: Record, at: float) -> _Row:
 def _count(value: object, name: str, line: int) -> int:
     if value in (None, ""):
         raise bad_line(line, f"the {name} length is missing")
+    if isinstance(value, str) and _EXPONENT.fullmatch(value):
+        value = float(value.replace(",", "."))
     text = str(value).strip()
     if isinstance(value, str) and re.fullmatch(r"\d+\.000", text):
         raise bad_line(line, f"the {name} length {text!r} may be thousands or a fraction: write it ungrouped")
