@@ -1,6 +1,7 @@
 """Sends each request when it is due, however many are still unanswered."""
 
 import asyncio
+import gc
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -31,7 +32,11 @@ def run_load(
     With no `text_seed` the prompts are new, so nothing that an earlier run left in a cache is hit.
     """
     seed = secrets.randbits(63) if text_seed is None else text_seed
-    return uvloop.run(_run(target, requests, seed, on_result))
+    gc.freeze()  # a full collection over a long workload would hold up sending and timing
+    try:
+        return uvloop.run(_run(target, requests, seed, on_result))
+    finally:
+        gc.unfreeze()
 
 
 async def _run(
