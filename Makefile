@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint format proto bench-backend bench-live
+.PHONY: install run test lint format proto bench-backend bench-predictor bench-live
 
 install: $(VENV)/.installed
 
@@ -37,3 +37,6 @@ bench-backend: install
 # make bench-live ARGS='TRACE --rate 7 --requests 2000 --smg VENV/bin/smg'
 bench-live: install
 	@$(BIN)/python -m benchmarks.live $(ARGS)
+
+bench-predictor: install
+	@$(BIN)/python -m benchmarks.predictor $(ARGS)

@@ -41,6 +41,7 @@ class Snapshot(NamedTuple):
     backlog_seconds: float  # what is left of the prefill tokens in flight
     context_seconds: float  # what the tokens in flight add to each step
     prefill_share: float = 0.0  # of the pod's recent time, taken by new prompts
+    pool_prefill_share: float = 0.0  # the same, of the average pod
 
 
 _FROM_TOKENS_IN_FLIGHT = (
@@ -48,6 +49,15 @@ _FROM_TOKENS_IN_FLIGHT = (
     "decode_tokens_in_flight",
     "backlog_seconds",
     "context_seconds",
+)
+# More of anything else never makes a request faster, and telling the trees so keeps them from fitting noise.
+_EITHER_WAY = (
+    "input_token_length",
+    "prefix_cache_score",
+    "prefill_score_bucket",
+    "pod_type",
+    "prefill_share",
+    "rough_seconds",
 )
 _NAMES = (*Snapshot._fields, "is_queued", "effective_input_tokens", "prefill_score_bucket", "rough_seconds")
 
@@ -72,6 +82,10 @@ class FeatureSet:
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in _NAMES if self.in_flight or name not in _FROM_TOKENS_IN_FLIGHT)
 
+    @property
+    def directions(self) -> tuple[int, ...]:
+        return tuple(int(name not in _EITHER_WAY) for name in self.names)
+
     def matrix(self, measure: Measure, snapshots: Floats) -> Floats:
         """A row for each snapshot and a column for each name. The last is a rough guess at the latency."""
         names = self.names
@@ -89,5 +103,6 @@ def _rough_seconds(measure: Measure, columns: Mapping[str, Floats]) -> Floats:
     step = columns["base_step_seconds"] + columns.get("context_seconds", 0.0)
     if measure is Measure.TTFT:
         return 1.5 * step + columns.get("backlog_seconds", 0.0) + columns["own_prefill_seconds"]
-    stalled: Floats = np.minimum(columns["prefill_share"], 0.8)
+    # Prompts yet to come will stall its steps, and the recent ones are the only hint of how much.
+    stalled: Floats = np.minimum((columns["prefill_share"] + columns["pool_prefill_share"]) / 2, 0.8)
     return step / (1 - stalled)

@@ -12,7 +12,14 @@ from picker.latency.samples import Dataset, Samples
 
 QUANTILE = 0.9
 _CENTRE_TREES = 80
-_CENTRE_SETTINGS = {"objective": "reg:squarederror", "eta": 0.08, "min_child_weight": 10, "subsample": 0.8}
+_CENTRE_SETTINGS = {
+    "objective": "reg:pseudohubererror",  # a reply stalled by a later prompt says little about the next
+    "huber_slope": 0.25,
+    "max_delta_step": 1,
+    "eta": 0.08,
+    "min_child_weight": 4,
+    "subsample": 0.8,
+}
 _TAIL_TREES = 30
 _TAIL_SETTINGS = {
     "objective": "reg:quantileerror",
@@ -77,7 +84,9 @@ def fit(measure: Measure, features: FeatureSet, data: Dataset) -> LatencyModel:
     matrix, actual = features.matrix(measure, data.training.snapshots), np.log(data.training.seconds)
     scalars = _fit_line(np.log(matrix[:, -1]), actual)
     residuals = actual - _line(scalars, matrix)
-    centre = grow(matrix, residuals, _CENTRE_TREES, _CENTRE_SETTINGS)
+    centre = grow(
+        matrix, residuals, _CENTRE_TREES, _CENTRE_SETTINGS | {"monotone_constraints": features.directions}
+    )
     tail = grow(matrix, residuals - centre.predict(matrix), _TAIL_TREES, _TAIL_SETTINGS)
     return LatencyModel(measure, features, scalars, centre, tail).calibrated(data.calibration)
 

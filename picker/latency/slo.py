@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,7 +19,7 @@ from picker.pool.endpoint import Endpoint
 from picker.routing.policy import Candidate, Latency, Policy
 
 ROLE_LABEL = "llm-d.ai/role"
-_PREFILL_MEMORY_SECONDS = 20.0
+_PREFILL_MEMORY_SECONDS = 10.0
 
 
 class Prospect(StrEnum):
@@ -27,14 +28,27 @@ class Prospect(StrEnum):
     UNKNOWN = "unknown"  # no model yet
 
 
+class _TimeShare(NamedTuple):
+    """Seconds of work for each second that passes, with the past fading."""
+
+    share: float = 0.0
+    at: float = 0.0
+
+    def as_of(self, now: float) -> float:
+        return self.share * math.exp(min(0.0, self.at - now) / _PREFILL_MEMORY_SECONDS)
+
+    def plus(self, seconds: float, now: float) -> "_TimeShare":
+        return _TimeShare(self.as_of(now) + seconds / _PREFILL_MEMORY_SECONDS, max(now, self.at))
+
+
 class SloRouting:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
         self.prospects_total: Counter[Prospect] = Counter()
         self._open: dict[Demand, tuple[Snapshot, Models]] = {}
         self._last_dropped: Demand | None = None
-        # The prefill share of each endpoint, and when it was last updated.
-        self._prefill_shares: WeakKeyDictionary[Endpoint, tuple[float, float]] = WeakKeyDictionary()
+        self._prefill: WeakKeyDictionary[Endpoint, _TimeShare] = WeakKeyDictionary()
+        self._pool_prefill = _TimeShare()
 
     def around(self, policy: Policy) -> Policy:
         return replace(policy, filters=(self.keep, *policy.filters), observers=(*policy.observers, self))
@@ -57,8 +71,9 @@ class SloRouting:
     def picked(self, demand: Demand, candidate: Candidate) -> None:
         # Nothing has changed since `keep`, so this is the snapshot that it predicted from.
         snapshot = self.snapshot(demand, candidate)
-        share = snapshot.prefill_share + snapshot.own_prefill_seconds / _PREFILL_MEMORY_SECONDS
-        self._prefill_shares[candidate.endpoint] = share, demand.at
+        seconds, own = snapshot.own_prefill_seconds, self._prefill.get(candidate.endpoint, _TimeShare())
+        self._prefill[candidate.endpoint] = own.plus(seconds, demand.at)
+        self._pool_prefill = self._pool_prefill.plus(seconds / len(self._prefill), demand.at)
         # A request that is booked again has moved, and its latency includes the failed attempt.
         if demand is not self._last_dropped and demand.api is not Api.OTHER:
             self._open[demand] = snapshot, self.predictor.models
@@ -93,9 +108,6 @@ class SloRouting:
             ),
             backlog_seconds=max(0.0, backlog - max(0.0, demand.at - ledger.prefilling_since)),
             context_seconds=costs.context * (ledger.context_tokens + endpoint.outside.context_tokens),
-            prefill_share=self._prefill_share(endpoint, demand.at),
+            prefill_share=self._prefill.get(endpoint, _TimeShare()).as_of(demand.at),
+            pool_prefill_share=self._pool_prefill.as_of(demand.at),
         )
-
-    def _prefill_share(self, endpoint: Endpoint, now: float) -> float:
-        share, at = self._prefill_shares.get(endpoint, (0.0, now))
-        return share * math.exp(min(0.0, at - now) / _PREFILL_MEMORY_SECONDS)

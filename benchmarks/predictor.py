@@ -1,0 +1,142 @@
+"""The latency predictor's error on simulated traffic that comes after all that it trained on."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from picker.latency.accuracy import Observation, score
+from picker.latency.features import FeatureSet, Measure, Snapshot
+from picker.latency.predictor import Models, Predictor
+from picker.latency.slo import SloRouting
+from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from workbench.simulator.capacity import Run, find_capacity
+from workbench.simulator.pod import PodSpec
+from workbench.simulator.replay import Replay
+from workbench.workloads.errors import WorkloadError
+from workbench.workloads.generated import GENERATORS
+from workbench.workloads.request import TraceRequest, at_rate
+from workbench.workloads.traces import load_workload
+
+PODS = 8
+# Shares of the pods' capacity, each for an equal part of the workload. The test's are new to the model.
+TRAINING_LOADS = (0.3, 0.5, 0.7, 0.9, 0.8, 0.4)
+TEST_LOADS = (0.45, 0.65, 0.85)
+CAPACITY_REQUESTS = 4000
+LEAST_REQUESTS = 500
+MAX_ERROR = 0.15
+COVERAGE = (0.85, 0.95)
+
+
+class Row(NamedTuple):
+    workload: str
+    capacity: float  # requests a second
+    in_flight_features: bool
+    measure: Measure
+    test_samples: int
+    median_error: float
+    p90_coverage: float
+
+    @property
+    def on_target(self) -> bool:
+        return self.median_error <= MAX_ERROR and COVERAGE[0] <= self.p90_coverage <= COVERAGE[1]
+
+
+class _Recorder(Predictor):
+    """Keeps every sample, so that both feature sets get the same traffic."""
+
+    def __init__(self) -> None:
+        super().__init__(FeatureSet())
+        self.samples: list[tuple[Measure, Snapshot, float]] = []
+
+    def record(self, measure: Measure, snapshot: Snapshot, seconds: float | None, used: Models) -> None:
+        if seconds:
+            self.samples.append((measure, snapshot, seconds))
+
+
+def evaluate(name: str, requests: Sequence[TraceRequest], specs: Sequence[PodSpec], seed: int) -> list[Row]:
+    opening = Run(requests[:CAPACITY_REQUESTS], seed)
+    rate = find_capacity([opening], specs, POLICIES[DEFAULT_POLICY], tolerance=0.05).rate
+    if not rate:
+        raise click.ClickException(f"{name} misses its targets at any rate")
+    recorder = _Recorder()
+    run = Replay(specs, SloRouting(recorder).around(POLICIES[DEFAULT_POLICY]()), seed)
+    predictors = [Predictor(FeatureSet(in_flight)) for in_flight in (True, False)]
+    size = len(requests) // len(TRAINING_LOADS + TEST_LOADS)
+    for index, load in enumerate(TRAINING_LOADS + TEST_LOADS):
+        start = run.now
+        for request in at_rate(requests[index * size : (index + 1) * size], rate * load):
+            run.submit(request._replace(at=start + request.at))
+        if index < len(TRAINING_LOADS):
+            _train(predictors, recorder)
+    run.drain()
+    return [_test(name, rate, each, measure, recorder) for measure in Measure for each in predictors]
+
+
+def _train(predictors: Sequence[Predictor], recorder: _Recorder) -> None:
+    for predictor in predictors:
+        for sample in recorder.samples:
+            predictor.record(*sample, used={})
+        predictor.train()
+    recorder.samples.clear()
+
+
+def _test(name: str, rate: float, predictor: Predictor, measure: Measure, recorder: _Recorder) -> Row:
+    model = predictor.models.get(measure)
+    if model is None:
+        raise click.ClickException(f"{name} has too few requests to train a {measure.name} model")
+    observations = [
+        Observation(model, snapshot, seconds)
+        for kind, snapshot, seconds in recorder.samples
+        if kind is measure
+    ]
+    return Row(name, rate, predictor.features.in_flight, measure, len(observations), *score(observations))
+
+
+def _table_line(full: Row, reduced: Row) -> str:
+    figures = [f"{value:.1%}" for row in (full, reduced) for value in (row.median_error, row.p90_coverage)]
+    cells = [full.workload, f"{full.capacity:.1f}", full.measure.name, *figures]
+    return f"| {' | '.join(cells)} | {'met' if full.on_target else 'missed'} |"
+
+
+def _load(source: str, requests: int, seed: int) -> list[TraceRequest]:
+    try:
+        loaded = load_workload(source, requests=requests, seed=seed)
+    except WorkloadError as error:
+        raise click.ClickException(str(error)) from None
+    if len(loaded) < LEAST_REQUESTS:
+        raise click.ClickException(f"{source} has fewer than {LEAST_REQUESTS} requests")
+    return loaded
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("workloads", nargs=-1)
+@click.option("--requests", type=click.IntRange(LEAST_REQUESTS), default=18_000, help="At most, of each.")
+@click.option("--step-noise", type=click.FloatRange(0), default=0.1, help="As a share of a step's time.")
+@click.option("--slow-pods", type=click.IntRange(0, PODS), default=0, help=f"Of {PODS}, at half speed.")
+@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--json", "as_json", is_flag=True)
+def main(
+    workloads: Sequence[str], requests: int, step_noise: float, slow_pods: int, seed: int, as_json: bool
+) -> None:
+    """WORKLOADS are trace files or names of generated workloads; all the generated ones by default."""
+    specs = [PodSpec(speed=0.5 if pod < slow_pods else 1.0, step_noise=step_noise) for pod in range(PODS)]
+    loaded = [(Path(source).stem, _load(source, requests, seed)) for source in workloads or GENERATORS]
+    if as_json:
+        rows = [row for name, each in loaded for row in evaluate(name, each, specs, seed)]
+        click.echo(json.dumps([row._asdict() for row in rows], indent=2))
+        return
+    click.echo(
+        "| Workload | Capacity, req/s | Latency | Median error | p90 coverage "
+        "| Error without tokens in flight | Coverage without | Targets |\n|---|---|---|---|---|---|---|---|"
+    )
+    for name, each in loaded:
+        rows = evaluate(name, each, specs, seed)
+        for full, reduced in zip(rows[::2], rows[1::2], strict=True):
+            click.echo(_table_line(full, reduced))
+
+
+if __name__ == "__main__":
+    main()
