@@ -74,7 +74,7 @@ class EndpointCosts:
         self._prefill = _Slowness()
         self._decode = _Slowness()
         self._refreshed_at = now
-        self.costs = pool.costs
+        self.costs = self.pool_costs = pool.costs
 
     def learn(self, span: Span) -> None:
         self._pool.learn(span, self._relative_to_pool())
@@ -91,7 +91,7 @@ class EndpointCosts:
         self._prefill.fade(now - self._refreshed_at)
         self._decode.fade(now - self._refreshed_at)
         self._refreshed_at = now
-        self.costs = self._relative_to_pool()
+        self.costs, self.pool_costs = self._relative_to_pool(), self._pool.costs
 
     def _relative_to_pool(self) -> Costs:
         pool, prefill, decode = self._pool.costs, self._prefill.factor, self._decode.factor

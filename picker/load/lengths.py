@@ -36,5 +36,5 @@ class OutputLengths:
         position = math.sqrt(tokens) * _POINTS_PER_ROOT
         index = int(position)
         if index >= _POINTS - 1:
-            return self._table[-1] * _GRID[-1].item() / tokens
+            return self._table[-1] * float(_GRID[-1]) / tokens
         return self._table[index] + (self._table[index + 1] - self._table[index]) * (position - index)

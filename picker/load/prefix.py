@@ -1,7 +1,7 @@
 """Which prompt prefixes each endpoint is likely to have in its KV cache."""
 
 from bisect import bisect_left, bisect_right
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ MIN_BLOCK_BYTES = 64
 MAX_BLOCK_BYTES = 1024
 MAX_BLOCKS_PER_PROMPT = 4096  # about a million tokens
 MAX_BLOCKS_PER_ENDPOINT = 32_768
+POPULARITY_WINDOW = 32  # prompts
 DEFAULT_CAPACITY_TOKENS = 400_000  # until the pod reports its own
 
 
@@ -84,6 +85,7 @@ class PrefixIndex:
         self.tokens = 0
         self._block_tokens: OrderedDict[int, int] = OrderedDict()
         self._reused: set[int] = set()  # blocks that more than one request has added
+        self._recent_matches: deque[int | None] = deque(maxlen=POPULARITY_WINDOW)
 
     def __len__(self) -> int:
         return len(self._block_tokens)
@@ -94,10 +96,16 @@ class PrefixIndex:
     def matched_tokens(self, chain: BlockChain) -> int:
         return chain.token_offsets[self.matched_blocks(chain)]
 
+    def popularity(self, chain: BlockChain) -> int:
+        """How many of the latest prompts here matched up to the same block as this one does."""
+        block = self._last_matched(chain)
+        return 0 if block is None else self._recent_matches.count(block)
+
     def add(self, chain: BlockChain) -> None:
         # Evicting first, not last, means that an oversized prompt, which the pod is about to
         # refuse, displaces nothing if it is withdrawn before the next pick.
         self._evict()
+        self._recent_matches.append(self._last_matched(chain))
         blocks, offsets = self._block_tokens, chain.token_offsets
         for index in range(len(chain.hashes) - 1, -1, -1):
             block = chain.hashes[index]
@@ -118,6 +126,10 @@ class PrefixIndex:
         self._block_tokens.clear()
         self._reused.clear()
         self.tokens = 0
+
+    def _last_matched(self, chain: BlockChain) -> int | None:
+        matched = self.matched_blocks(chain)
+        return chain.hashes[matched - 1] if matched else None
 
     def _evict(self) -> None:
         blocks = self._block_tokens

@@ -1,6 +1,5 @@
-"""The default scorer: the seconds of delay that a pick adds, to the request and to everyone there."""
+"""The seconds of delay that a pick adds, to the request and to everyone already there."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from picker.latency.costs import attention_of
@@ -8,13 +7,26 @@ from picker.load.demand import Demand
 from picker.routing.policy import Candidate
 from picker.routing.scorers import adapter_readiness
 
-# Recomputing a prefix also stores it twice, which pushes something else out of a cache.
-RECOMPUTE_WEIGHT = 10.0
-MEMORY_PRESSURE_FROM = 0.8
+# Work that a cache elsewhere would have saved is lost to the whole pool, and the busier it is, the dearer.
+RECOMPUTE_WEIGHT_PER_SEQUENCE = 4.0
+DECODE_WEIGHT = 0.5
+MEMORY_PRESSURE_FROM = 0.9
 # Waiting for room is measured in steps, so that it scales with the hardware.
-FULL_MEMORY_STEPS = 500.0
-QUEUED_REQUEST_STEPS = 10.0
+FULL_MEMORY_STEPS = 60.0
+QUEUED_REQUEST_STEPS = 5.0
+HARMLESS_QUEUE = 2  # requests that merely arrived during a step
 ADAPTER_SWAP_STEPS = 500.0
+
+
+class Outlook(NamedTuple):
+    """A candidate as this request would find it. Loads include outside load."""
+
+    candidate: Candidate
+    sequences: int  # those still in prefill too: they will be decoding when this request runs
+    context_tokens: int
+    prefill_done: float  # seconds that the pod has already spent on its backlog
+    backlog: float  # seconds of prefill ahead
+    own_prefill: float
 
 
 class Delay(NamedTuple):
@@ -22,48 +34,64 @@ class Delay(NamedTuple):
 
     backlog: float
     prefill: float
+    recompute: float
     decode: float
     pressure: float
     adapter: float
 
 
-def added_delay(demand: Demand, candidate: Candidate) -> Delay:
+def outlook_of(demand: Demand, candidate: Candidate) -> Outlook:
     endpoint, cached_tokens = candidate
     ledger, outside, costs = endpoint.ledger, endpoint.outside, endpoint.speed.costs
-    uncached_tokens = demand.prompt_tokens - cached_tokens
-    own_prefill = costs.prefill_seconds(
-        uncached_tokens, attention_of(demand.prompt_tokens, uncached_tokens, demand.prompts)
-    )
-    # Those still in prefill count as neighbours: they will be decoding when this request runs.
-    neighbours = ledger.sequences + outside.running + outside.waiting
-    context_tokens = ledger.context_tokens + outside.context_tokens
-    suffered = costs.token * neighbours + costs.context * context_tokens
-    caused = neighbours * (costs.token * demand.sequences + costs.context * demand.prompt_tokens)
-    return Delay(
+    uncached = demand.prompt_tokens - cached_tokens
+    booked = costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
+    # The ledger holds a whole prompt until its first token, but the pod has been working on it.
+    done = min(demand.at - ledger.prefilling_since, 0.9 * booked)
+    return Outlook(
+        candidate,
+        ledger.sequences + outside.running + outside.waiting,
+        ledger.context_tokens + outside.context_tokens,
+        done,
         # The size of an outsider's prompt is unknown; this request's is the guess at hand.
-        backlog=costs.prefill_seconds(
-            ledger.prefill_tokens + outside.waiting * demand.prompt_tokens, ledger.prefill_attention
-        ),
-        prefill=own_prefill * (RECOMPUTE_WEIGHT + neighbours),
-        decode=(suffered + caused) * demand.expected_output_tokens / demand.sequences,
-        pressure=costs.step * _pressure_steps(candidate, context_tokens, uncached_tokens),
-        adapter=costs.step * ADAPTER_SWAP_STEPS * (1 - adapter_readiness(endpoint, demand.model)),
+        booked - done + costs.token * outside.waiting * demand.prompt_tokens,
+        costs.prefill_seconds(uncached, attention_of(demand.prompt_tokens, uncached, demand.prompts)),
     )
 
 
-def _pressure_steps(candidate: Candidate, context_tokens: int, uncached_tokens: int) -> float:
-    endpoint = candidate.endpoint
+def added_delay(demand: Demand, outlook: Outlook, recompute_price: float) -> Delay:
+    """`recompute_price` is for each uncached token, and the same on every candidate."""
+    (endpoint, cached_tokens), sequences, context_tokens, _, backlog, own_prefill = outlook
+    costs, uncached = endpoint.speed.costs, demand.prompt_tokens - cached_tokens
+    suffered = costs.token * sequences + costs.context * context_tokens
+    caused = sequences * (costs.token * demand.sequences + costs.context * demand.prompt_tokens)
+    return Delay(
+        backlog,
+        own_prefill * (1 + sequences),
+        recompute_price * uncached,
+        DECODE_WEIGHT * (suffered + caused) * demand.expected_output_tokens / demand.sequences,
+        costs.step * _pressure_steps(outlook, uncached),
+        costs.step * ADAPTER_SWAP_STEPS * (1 - adapter_readiness(endpoint, demand.model)),
+    )
+
+
+def recompute_price(demand: Demand, outlooks: list[Outlook]) -> float:
+    warmest = max(outlooks, key=lambda outlook: outlook.candidate.cached_tokens).candidate
+    costs = warmest.endpoint.speed.pool_costs
+    token_seconds = costs.token + costs.attention * warmest.cached_tokens / 2 / demand.prompts
+    mean_sequences = sum(outlook.sequences for outlook in outlooks) / len(outlooks)
+    # A second copy of a popular prefix is no waste: the requests that follow share its cost.
+    users = 1 + max(map(warmest.endpoint.prefixes.popularity, demand.chains), default=0)
+    return RECOMPUTE_WEIGHT_PER_SEQUENCE * (1 + mean_sequences) * token_seconds / users
+
+
+def _pressure_steps(outlook: Outlook, uncached_tokens: int) -> float:
+    endpoint = outlook.candidate.endpoint
     report, capacity = endpoint.report, endpoint.prefixes.capacity_tokens
+    used = outlook.context_tokens
     # The ledger counts a shared prefix once per request; the pod knows better but misses its queue.
-    used = context_tokens
     if report.kv_usage is not None:
         used = min(used, int(report.kv_usage * capacity) + endpoint.ledger.prefill_tokens)
     excess = max(0.0, (used + uncached_tokens) / capacity - MEMORY_PRESSURE_FROM) / (1 - MEMORY_PRESSURE_FROM)
-    return FULL_MEMORY_STEPS * excess**2 + QUEUED_REQUEST_STEPS * (report.waiting or 0)
-
-
-def least_delay(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
-    # The nanosecond keeps a free request (fully cached, on an idle pod) from dividing by zero.
-    seconds = [sum(added_delay(demand, candidate)) + 1e-9 for candidate in candidates]
-    least = min(seconds)
-    return [least / each for each in seconds]
+    return FULL_MEMORY_STEPS * excess**2 + QUEUED_REQUEST_STEPS * max(
+        0, (report.waiting or 0) - HARMLESS_QUEUE
+    )

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from picker.routing import baselines, scorers
-from picker.routing.delay import least_delay
+from picker.routing.least_harm import least_harm
 from picker.routing.policy import Policy, Weighted
 
 DEFAULT_POLICY = "tokenway"
 
 POLICIES: dict[str, Callable[[], Policy]] = {
-    DEFAULT_POLICY: lambda: Policy([Weighted(least_delay)]),
+    DEFAULT_POLICY: lambda: Policy([Weighted(least_harm)]),
     "weighted": lambda: Policy(
         [
             Weighted(scorers.prefix_cache, 3),

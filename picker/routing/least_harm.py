@@ -1,0 +1,42 @@
+"""The default scorer: the delay that a pick adds, plus a price on each missed target that it risks."""
+
+from collections.abc import Sequence
+
+from picker.load.demand import Demand
+from picker.routing.delay import Outlook, added_delay, outlook_of, recompute_price
+from picker.routing.misses import added_misses
+from picker.routing.policy import Candidate
+
+SECONDS_PER_MISS = 60.0
+MAX_CANDIDATES_EXAMINED = 16
+
+
+def least_harm(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
+    """1 for the best. Candidates that cannot be the best get 0 without being priced in full."""
+    outlooks = [outlook_of(demand, candidate) for candidate in candidates]
+    price = recompute_price(demand, outlooks)
+    delays = [sum(added_delay(demand, outlook, price)) for outlook in outlooks]
+    costs: dict[int, float] = {}
+    examined: list[Outlook] = []
+    least, previous = float("inf"), None
+    for index in sorted(range(len(candidates)), key=delays.__getitem__):
+        outlook = outlooks[index]
+        if previous is not None and not outlook.sequences and delays[index] == delays[previous]:
+            costs[index] = costs[previous]  # idle and alike
+        elif delays[index] > least or len(examined) == MAX_CANDIDATES_EXAMINED:
+            break
+        elif not any(_is_lighter(other, outlook) for other in examined):
+            costs[index] = delays[index] + SECONDS_PER_MISS * added_misses(demand, outlook)
+            least, previous = min(least, costs[index]), index
+            examined.append(outlook)
+    return [least / costs[index] if index in costs else 0.0 for index in range(len(candidates))]
+
+
+def _is_lighter(first: Outlook, second: Outlook) -> bool:
+    """Where everyone is late already, one more costs no misses. That must not make a pod a sink."""
+    return (
+        first.sequences < second.sequences
+        and first.context_tokens <= second.context_tokens
+        and first.backlog <= second.backlog
+        and first.own_prefill <= second.own_prefill
+    )
