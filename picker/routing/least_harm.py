@@ -9,6 +9,7 @@ from picker.routing.policy import Candidate
 
 SECONDS_PER_MISS = 60.0
 MAX_CANDIDATES_EXAMINED = 16
+LIKELY_MISS = 0.5
 
 
 def least_harm(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
@@ -25,15 +26,17 @@ def least_harm(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
             costs[index] = costs[previous]  # idle and alike
         elif delays[index] > least or len(examined) == MAX_CANDIDATES_EXAMINED:
             break
-        elif not any(_is_lighter(other, outlook) for other in examined):
-            costs[index] = delays[index] + SECONDS_PER_MISS * added_misses(demand, outlook)
-            least, previous = min(least, costs[index]), index
+        else:
+            misses = added_misses(demand, outlook)
+            # Where everyone is late already, one more costs no misses. That must not make a pod a sink.
+            if misses.own < LIKELY_MISS or not any(_is_lighter(other, outlook) for other in examined):
+                costs[index] = delays[index] + SECONDS_PER_MISS * sum(misses)
+                least, previous = min(least, costs[index]), index
             examined.append(outlook)
     return [least / costs[index] if index in costs else 0.0 for index in range(len(candidates))]
 
 
 def _is_lighter(first: Outlook, second: Outlook) -> bool:
-    """Where everyone is late already, one more costs no misses. That must not make a pod a sink."""
     return (
         first.sequences < second.sequences
         and first.context_tokens <= second.context_tokens

@@ -4,6 +4,8 @@ A reply that has been held up for some seconds misses its mean time per token on
 to make them up. So each stall maps to a length, and the learnt lengths turn that into a probability.
 """
 
+from typing import NamedTuple
+
 from picker.latency.costs import Costs, attention_of
 from picker.load.demand import Demand
 from picker.load.ledger import Lease
@@ -25,16 +27,20 @@ LEAST_GAIN_SHARE = 0.04  # of the target, made up with each token even on a pod 
 MAX_LEASES_EXAMINED = 32  # on each endpoint; beyond that, an even sample stands for all
 
 
-def added_misses(demand: Demand, outlook: Outlook) -> float:
+class Misses(NamedTuple):
+    own: float  # a probability
+    others: float
+
+
+def added_misses(demand: Demand, outlook: Outlook) -> Misses:
     endpoint = outlook.candidate.endpoint
     costs = endpoint.speed.costs
     step = costs.step_seconds(outlook.sequences, outlook.context_tokens)
     own_step = costs.token * demand.sequences + costs.context * demand.prompt_tokens
     pace_before = step / (1 - FUTURE_PREFILL_SHARE)
     pace_after = (step + own_step) / (1 - FUTURE_PREFILL_SHARE)
-    return _own_miss(demand, outlook, pace_after) + _others_misses(
-        demand.at, outlook, pace_before, pace_after
-    )
+    own = _own_miss(demand, outlook, pace_after)
+    return Misses(own, _others_misses(demand.at, outlook, pace_before, pace_after))
 
 
 def _ttft_target(demand: Demand, costs: Costs) -> float:
