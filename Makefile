@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint format proto bench-backend bench-predictor bench-live
+.PHONY: install run test lint format proto bench-backend bench-predictor bench-live bench-routing
 
 install: $(VENV)/.installed
 
@@ -40,3 +40,6 @@ bench-live: install
 
 bench-predictor: install
 	@$(BIN)/python -m benchmarks.predictor $(ARGS)
+
+bench-routing: install
+	$(BIN)/python -m benchmarks.routing $(ARGS)
