@@ -17,6 +17,7 @@ REQUEST_ID = "x-request-id"
 MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")  # the first wins
 TTFT_TARGET = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
 TPOT_TARGET = ("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms")
+_SHORTEST_TARGET_SECONDS = 1e-6
 
 # A proxy or a pod's sidecar would act on these, so a client's copies never travel on.
 RESERVED = (
@@ -76,7 +77,7 @@ def _target_seconds(headers: dict[str, str], names: tuple[str, ...]) -> float | 
         seconds = float(text) / 1000
     except ValueError:
         return None
-    return seconds if 0 < seconds < math.inf else None
+    return seconds if _SHORTEST_TARGET_SECONDS <= seconds < math.inf else None
 
 
 def _metadata(message: wire.ProcessingRequest, namespace: str, key: str) -> Value | None:

@@ -43,6 +43,12 @@ class Demand:
     at: float  # when it is routed
     targets: Targets
 
+    def share_longer_than(self, tokens: float) -> float:
+        """The odds that one of its replies goes on past this length."""
+        if self.max_output_tokens is not None and tokens * self.sequences >= self.max_output_tokens:
+            return 0.0
+        return self.lengths.share_longer_than(tokens)
+
 
 @dataclass(slots=True)
 class _ModelSizes:

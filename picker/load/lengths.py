@@ -34,7 +34,7 @@ class OutputLengths:
 
     def share_longer_than(self, tokens: float) -> float:
         position = math.sqrt(tokens) * _POINTS_PER_ROOT
-        index = int(position)
-        if index >= _POINTS - 1:
+        if position >= _POINTS - 1:
             return self._table[-1] * float(_GRID[-1]) / tokens
+        index = int(position)
         return self._table[index] + (self._table[index + 1] - self._table[index]) * (position - index)

@@ -60,12 +60,14 @@ def _own_miss(demand: Demand, outlook: Outlook, pace: float) -> float:
     ttft = prefill + pace * (1 + prefill / (speed.costs.token * TOKENS_PER_PREFILL_STEP))
     target = _ttft_target(demand, speed.pool_costs)
     late = 2 * FUTURE_STALL_SECONDS
-    if demand.stream:
+    if demand.stream or demand.max_output_tokens in (0, demand.sequences):
         late_start: float = 1 - 1 / (1 + min(ttft / target, 1e3) ** TTFT_SHARPNESS)
     else:  # its client sees only the end, so time saved at the start is time in hand
         late_start, late = 0.0, max(0.0, late + ttft - target)
+    if not demand.share_longer_than(1):  # it has no time between tokens to miss
+        return late_start
     needed = 1 + _tokens_to_recover(late, demand.targets.tpot or TPOT_TARGET_SECONDS, pace)
-    return 1 - (1 - late_start) * demand.lengths.share_longer_than(needed)
+    return 1 - (1 - late_start) * demand.share_longer_than(needed)
 
 
 def _others_misses(now: float, outlook: Outlook, pace_before: float, pace_after: float) -> float:
@@ -102,5 +104,5 @@ def _others_misses(now: float, outlook: Outlook, pace_before: float, pace_after:
 
 
 def _share_ending_between(lease: Lease, tokens_so_far: float, shortest: float, longest: float) -> float:
-    longer_than = lease.demand.lengths.share_longer_than
+    longer_than = lease.demand.share_longer_than
     return (longer_than(shortest) - longer_than(longest)) / (longer_than(tokens_so_far) + 1e-3)

@@ -1,5 +1,6 @@
 """Workloads that need no file. Arrivals are Poisson, at one request a second until rescaled."""
 
+import heapq
 from collections.abc import Callable, Iterator
 from itertools import count
 from random import Random
@@ -54,21 +55,20 @@ def shared_prefix(requests: int, seed: int) -> list[TraceRequest]:
 
 
 def multi_turn(requests: int, seed: int) -> list[TraceRequest]:
-    """A hundred agents at a time, of four kinds. Each turn adds the last reply and a tool's result."""
+    """Agents of four kinds, with ten turns on average. Each adds the last reply and a tool's result."""
     make = _Maker(seed)
     systems = [make.new_text(tokens) for tokens in (1500, 3000, 5000, 8000)]
-    agents = 100
-    histories: list[tuple[Block, ...]] = [()] * agents
-    turn_order = list(range(agents))
+    waiting: list[tuple[float, tuple[Block, ...]]] = []  # histories, by the arrival that they are due at
     made = []
-    for at in make.arrivals(requests):
-        # One of the half that have waited longest, so that a turn rarely overtakes the one before.
-        agent = turn_order.pop(make.random.randrange(agents // 2))
-        turn_order.append(agent)
-        prompt = (histories[agent] or make.random.choice(systems)) + make.new_text(make.size(700, 1.1))
-        made.append(_request(at, prompt, make.size(120, 0.9)))
-        done = make.random.random() < 0.1 or made[-1].prompt_tokens > 64_000
-        histories[agent] = () if done else prompt + make.new_text(made[-1].output_tokens)
+    for number, at in enumerate(make.arrivals(requests)):
+        due = waiting and waiting[0][0] <= number
+        history = heapq.heappop(waiting)[1] if due else make.random.choice(systems)
+        request = _request(at, history + make.new_text(make.size(700, 1.1)), make.size(120, 0.9))
+        made.append(request)
+        if make.random.random() > 0.1 and request.prompt_tokens < 64_000:
+            # An arrival for each token of the reply: about the time it takes on eight busy pods.
+            pause = request.output_tokens + 20 + make.random.expovariate(1 / 20)
+            heapq.heappush(waiting, (number + pause, request.blocks + make.new_text(request.output_tokens)))
     return made
 
 
