@@ -5,7 +5,7 @@ import sys
 
 import click
 
-_COMMANDS = ("up", "picker", "backend", "predictor", "simulate", "bench")
+_COMMANDS = ("up", "picker", "backend", "predictor", "simulate", "bench", "check")
 _EXTRA_OF_MODULE = {
     "torch": "backend",
     "transformers": "backend",

@@ -97,7 +97,7 @@ def _processor() -> ext_proc.ExternalProcessor:
             forwarding_namespaces=ext_proc.MetadataOptionsMetadataNamespaces(
                 untyped=[headers.SUBSET_NAMESPACE]
             ),
-            receiving_namespaces=ext_proc.MetadataOptionsMetadataNamespaces(untyped=[headers.LB_NAMESPACE]),
+            receiving_namespaces=ext_proc.MetadataOptionsMetadataNamespaces(untyped=[headers.OWN_NAMESPACE]),
         ),
     )
 
@@ -129,7 +129,7 @@ def _picker_cluster(gateway: Gateway) -> cluster.Cluster:
 def _pods_cluster() -> cluster.Cluster:
     # The destination comes from metadata, which only the picker can set, and never from a header.
     destination = metadata.MetadataKey(
-        key=headers.LB_NAMESPACE, path=[metadata.MetadataKeyPathSegment(key=headers.DESTINATION)]
+        key=headers.OWN_NAMESPACE, path=[metadata.MetadataKeyPathSegment(key=headers.ATTEMPT_KEYS[0])]
     )
     return cluster.Cluster(
         name="pods",

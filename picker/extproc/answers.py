@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import Literal
 
 from picker.errors import RejectedError
@@ -13,7 +14,12 @@ MAX_PIECE_BYTES = 62_000  # what gateways are known to accept in one streamed re
 Stage = Literal["request_headers", "request_body", "response_headers", "response_body"]
 BodyStage = Literal["request_body", "response_body"]
 
-_ERROR_TYPES = {400: "invalid_request_error", 404: "not_found_error", 413: "invalid_request_error"}
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    404: "not_found_error",
+    413: "invalid_request_error",
+    429: "rate_limit_error",
+}
 
 REQUEST_TRAILERS = wire.ProcessingResponse(request_trailers=wire.Empty()).SerializeToString()
 RESPONSE_TRAILERS = wire.ProcessingResponse(response_trailers=wire.Empty()).SerializeToString()
@@ -25,15 +31,19 @@ def proceed(
     set_headers: Mapping[str, str] | None = None,
     remove_headers: Sequence[str] = (),
     body: bytes | None = None,
-    destination: str | None = None,
+    destinations: Sequence[str] = (),
 ) -> bytes:
-    """Lets the stage go on, with any changes. A destination goes in both header and metadata."""
+    """Lets the stage go on, with any changes. The destinations go in both header and metadata."""
     message = wire.ProcessingResponse()
     common: wire.CommonResponse = getattr(message, stage).response
     common.SetInParent()
-    if destination is not None:
-        set_headers = {**(set_headers or {}), headers.DESTINATION: destination}
-        message.dynamic_metadata.update({headers.LB_NAMESPACE: {headers.DESTINATION: destination}})
+    if destinations:
+        listed = ",".join(destinations)
+        set_headers = {**(set_headers or {}), headers.DESTINATION: listed}
+        attempts = dict(zip(headers.ATTEMPT_KEYS, cycle(destinations), strict=False))
+        message.dynamic_metadata.update(
+            {headers.LB_NAMESPACE: {headers.DESTINATION: listed}, headers.OWN_NAMESPACE: attempts}
+        )
         common.clear_route_cache = True
     if set_headers or remove_headers:
         _mutate(common.header_mutation, set_headers or {}, remove_headers)
@@ -66,7 +76,7 @@ def rejection(error: RejectedError) -> bytes:
     kind = _ERROR_TYPES.get(error.status, "server_error")
     detail = {"message": str(error), "type": kind, "param": None, "code": error.code}
     immediate.body = json.dumps({"error": detail}).encode()
-    retry = {"retry-after": "1"} if error.status == 503 else {}
+    retry = {"retry-after": "1"} if error.status in (429, 503) else {}
     _mutate(immediate.headers, {"content-type": "application/json", **retry}, ())
     return message.SerializeToString()
 

@@ -80,16 +80,20 @@ class Exchange:
         raise ProtocolError(f"unexpected message: {kind}")
 
     def _on_reply_headers(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+        marks: dict[str, str] = {}
         if (dispatch := self._request.dispatch) is not None:
-            if served := headers.read_served_endpoint(message):
+            served = headers.read_served_endpoint(message)
+            if served and not self._request.diverted:
                 self._router.served_by(dispatch, served, now)
             dispatch.hear(0, now)
+            for mark in dispatch.policy.reply_markers:
+                marks.update(mark(dispatch.demand, dispatch.endpoint, served))
         self._reply = ReplyHalf(message.response_headers, self._reply_mode, dispatch, self._request.restorer)
         if message.response_headers.end_of_stream:
             self._settle(self._reply.outcome(complete=True))
         elif self._reply_mode == wire.NONE:
             _warn_of_unseen_replies()
-        return [self._reply.answer_headers()]
+        return [self._reply.answer_headers(marks)]
 
     def _on_reply_body(self, body: wire.HttpBody, now: float) -> Iterable[bytes]:
         reply = self._current_reply()

@@ -12,8 +12,12 @@ SUBSET = "x-gateway-destination-endpoint-subset"
 SERVED = "x-gateway-destination-endpoint-served"
 LB_NAMESPACE = "envoy.lb"
 SUBSET_NAMESPACE = "envoy.lb.subset_hint"
+# Envoy needs one address a key, where the protocol has a comma list.
+OWN_NAMESPACE = "tokenway"
+ATTEMPT_KEYS = ("first", "second")
 UPSTREAM_ADDRESS = "upstream.address"
 REQUEST_ID = "x-request-id"
+OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")  # the first wins
 TTFT_TARGET = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
 TPOT_TARGET = ("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms")
@@ -45,6 +49,10 @@ def read_number(headers: dict[str, str], name: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
+def read_either(headers: dict[str, str], spellings: tuple[str, ...]) -> str | None:
+    return next(filter(None, map(headers.get, spellings)), None)
+
+
 def read_targets(headers: dict[str, str]) -> Targets:
     return Targets(_target_seconds(headers, TTFT_TARGET), _target_seconds(headers, TPOT_TARGET))
 
@@ -70,7 +78,7 @@ def read_served_endpoint(message: wire.ProcessingRequest) -> str | None:
 
 def _target_seconds(headers: dict[str, str], names: tuple[str, ...]) -> float | None:
     """A target is only a wish, so one that makes no sense is dropped and the request goes on."""
-    text = next(filter(None, map(headers.get, names)), None)
+    text = read_either(headers, names)
     if text is None:
         return None
     try:

@@ -1,6 +1,6 @@
 """The way back: passes a pod's reply through, and counts its tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
@@ -25,7 +25,8 @@ class ReplyHalf:
         self.status = headers.read_number(fields, ":status") or 200
         self.reader = ReplyReader(fields.get("content-type", ""), fields.get("content-encoding", ""))
         self.ended = False
-        self._bytes_left = headers.read_number(fields, "content-length")
+        self.body_bytes = 0
+        self._declared_bytes = headers.read_number(fields, "content-length")
         self._mode = mode
         self._dispatch = dispatch
         self._restorer = restorer if self.reader.readable and mode != wire.NONE else None
@@ -33,16 +34,15 @@ class ReplyHalf:
         if dispatch is not None and not self._tokens_show:
             dispatch.estimating = True
 
-    def answer_headers(self) -> bytes:
+    def answer_headers(self, marks: Mapping[str, str]) -> bytes:
         stale = ["content-length"] if self._restorer else []
-        return answers.proceed("response_headers", remove_headers=stale)
+        return answers.proceed("response_headers", set_headers=marks, remove_headers=stale)
 
     def on_body(self, chunk: bytes, now: float, *, last: bool) -> Iterable[bytes]:
         tokens = self.reader.feed(chunk)
-        if self._bytes_left is not None:
-            self._bytes_left -= len(chunk)
+        self.body_bytes += len(chunk)
         # A client that knows the length is done before Envoy's closing empty chunk, and may hang up.
-        if not self.ended and (last or self._bytes_left == 0):
+        if not self.ended and (last or self.body_bytes == self._declared_bytes):
             self.ended = True
             tokens += self.reader.finish()
         if self._dispatch is not None:

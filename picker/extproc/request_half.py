@@ -10,6 +10,7 @@ from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
 from picker.extproc.uploads import Upload, UploadBudget
+from picker.load.demand import Hints
 from picker.payloads.reader import opaque_payload, read_request
 from picker.payloads.request import MalformedBodyError, RequestPayload
 from picker.payloads.rewrite import ModelRestorer, rewrite_model
@@ -39,6 +40,9 @@ class RequestHalf:
         self._subset: frozenset[str] | None = None
         self._body_ended = False
         self.request_id = ""
+        self.body_bytes = 0
+        self.asked_model: str | None = None  # before any rewrite
+        self.diverted = False  # sent to a sidecar that passes it on to the booked endpoint
         self.dispatch: Dispatch | None = None
         self.restorer: ModelRestorer | None = None
 
@@ -67,6 +71,7 @@ class RequestHalf:
         if self._body_ended:
             return ()  # some Envoy releases deliver the final chunk twice
         self._body_ended = last
+        self.body_bytes += len(chunk)
         if self.dispatch is not None and self._mode == wire.FULL_DUPLEX_STREAMED:
             return answers.pieces("request_body", chunk, last=last)
         self._upload.append(chunk)
@@ -121,16 +126,25 @@ class RequestHalf:
     def _route(
         self, stage: answers.Stage, payload: RequestPayload, now: float, body: bytes | None = None
     ) -> bytes:
-        self.dispatch = self._router.route(payload, self._subset, now, headers.read_targets(self._headers))
+        self.dispatch = dispatch = self._router.route(payload, self._subset, now, self._hints())
+        for mark in dispatch.policy.request_markers:
+            self._new_headers.update(mark(dispatch.demand, dispatch.endpoint))
+        diverted = self._new_headers.get(headers.DESTINATION)
+        self.diverted = diverted is not None
         # The client's model name cannot be put back into a compressed reply.
         unwanted = (*headers.RESERVED, "accept-encoding") if self.restorer else headers.RESERVED
         return answers.proceed(
             stage,
-            destination=self.dispatch.endpoint.address,
+            destinations=[diverted] if diverted else [dispatch.endpoint.address, *dispatch.fallbacks],
             set_headers=self._new_headers,
             remove_headers=[name for name in unwanted if name in self._headers],
             body=body,
         )
+
+    def _hints(self) -> Hints:
+        objective = headers.read_either(self._headers, headers.OBJECTIVE) or ""
+        priority = self._router.catalog.priorities.get(objective, 0)
+        return Hints(headers.read_targets(self._headers), priority, self._headers)
 
     def _read_body(self) -> RequestPayload:
         body = self._upload.body
@@ -143,8 +157,16 @@ class RequestHalf:
             raise RejectedError(400, "malformed_json", str(error)) from None
 
     def _apply_rewrite(self, payload: RequestPayload) -> tuple[RequestPayload, bytes | None]:
-        target = next(filter(None, map(self._headers.get, headers.MODEL_REWRITE)), None)
-        if target is None or payload.model is None or target == payload.model:
+        self.asked_model = payload.model
+        if payload.model is None:
+            return payload, None
+        rule = self._router.catalog.rewrite_for(payload.model)
+        target = (
+            rule.draw(self._router.random)
+            if rule
+            else headers.read_either(self._headers, headers.MODEL_REWRITE)
+        )
+        if target is None or target == payload.model:
             return payload, None
         self.restorer = ModelRestorer(served=target, asked=payload.model)
         return dataclasses.replace(payload, model=target), rewrite_model(self._upload.body, target)

@@ -1,7 +1,9 @@
 """Turns a request body into tokens, with sizes learnt from the usage that pods report."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 from picker.load.lengths import OutputLengths
@@ -25,6 +27,17 @@ class Targets(NamedTuple):
 NO_TARGETS = Targets()
 
 
+class Hints(NamedTuple):
+    """What a request says about its routing, apart from its body."""
+
+    targets: Targets = NO_TARGETS
+    priority: int = 0  # of its InferenceObjective; below 0 is sheddable
+    headers: Mapping[str, str] = MappingProxyType({})  # lower-case names
+
+
+NO_HINTS = Hints()
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Demand:
     """What a request asks of whichever pod gets it. Token figures are totals over its sequences."""
@@ -41,7 +54,11 @@ class Demand:
     text_bytes: int  # 0 unless the prompt is all text
     prompts: int
     at: float  # when it is routed
-    targets: Targets
+    hints: Hints
+
+    @property
+    def targets(self) -> Targets:
+        return self.hints.targets
 
     def share_longer_than(self, tokens: float) -> float:
         """The odds that one of its replies goes on past this length."""
@@ -81,7 +98,7 @@ class DemandEstimator:
         self._prior = _ModelSizes()
         self._models: OrderedDict[int, _ModelSizes] = OrderedDict()  # by hash: names can be any length
 
-    def estimate(self, payload: RequestPayload, now: float = 0.0, targets: Targets = NO_TARGETS) -> Demand:
+    def estimate(self, payload: RequestPayload, now: float = 0.0, hints: Hints = NO_HINTS) -> Demand:
         sizes = self._models.get(hash(payload.model), self._prior)
         segments = [segment for prompt in payload.prompts for segment in prompt]
         text_bytes = sum(len(segment.data) for segment in segments if segment.tokens is None)
@@ -103,7 +120,7 @@ class DemandEstimator:
             text_bytes=0 if known_tokens else text_bytes,
             prompts=len(payload.prompts),
             at=now,
-            targets=targets,
+            hints=hints,
         )
 
     def learn(self, demand: Demand, prompt_tokens: int | None, output_tokens: int) -> None:

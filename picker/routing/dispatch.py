@@ -9,7 +9,7 @@ from picker.load.ledger import Lease, Meter, Standing
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
-from picker.routing.policy import Candidate, Latency, Observer
+from picker.routing.policy import Candidate, Latency, Policy
 
 # How far a reply that we cannot see is assumed to grow when the request sets no limit.
 UNSEEN_OUTPUT_LIMIT = 4096
@@ -25,8 +25,9 @@ class Outcome(StrEnum):
 
 
 class Dispatch:
-    def __init__(self, demand: Demand, endpoint: Endpoint, observers: Sequence[Observer], now: float) -> None:
-        self._observers = observers
+    def __init__(self, demand: Demand, endpoint: Endpoint, policy: Policy, now: float) -> None:
+        self.policy = policy
+        self.fallbacks: Sequence[str] = ()
         self.dispatched_at = now
         self.first_token_at: float | None = None
         self.seen_tokens = 0
@@ -101,14 +102,14 @@ class Dispatch:
 
     def _end_lease(self, latency: Latency | None, now: float) -> None:
         self.endpoint.ledger.release(self.lease, now)
-        for observer in self._observers:
+        for observer in self.policy.observers:
             observer.ended(self.demand, self.endpoint, latency)
 
     def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
         self.demand, self.endpoint = demand, endpoint
         ledger, prefixes, costs = endpoint.ledger, endpoint.prefixes, endpoint.speed.costs
         self.cached_tokens = cached_tokens_on(endpoint, demand)
-        for observer in self._observers:
+        for observer in self.policy.observers:
             observer.picked(demand, Candidate(endpoint, self.cached_tokens))
         for chain in demand.chains:
             prefixes.add(chain)

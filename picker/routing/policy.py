@@ -1,10 +1,11 @@
 """A policy: filter the eligible candidates, score those left, pick the best."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Protocol
 
+from picker.errors import RejectedError
 from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 
@@ -16,10 +17,21 @@ class Candidate(NamedTuple):
     cached_tokens: int  # of this request's prompt, by the prefix index
 
 
-# Returns at least one of its candidates.
+# If it keeps none, the request gets 429, as upstream's does.
 Filter = Callable[[Demand, Sequence[Candidate]], Sequence[Candidate]]
 # Gives each candidate a value from 0 to 1, the best.
 Scorer = Callable[[Demand, Sequence[Candidate]], Sequence[float]]
+# From the candidates' total scores to their indices: the pick, then any fallbacks.
+Ranker = Callable[[Sequence[float], Random], Sequence[int]]
+# Headers for the pod. One named as the destination header diverts the request to that address.
+RequestMarker = Callable[[Demand, Endpoint], Mapping[str, str]]
+# Headers for the client. The last argument is the endpoint that the gateway says served, if it says.
+ReplyMarker = Callable[[Demand, Endpoint, str | None], Mapping[str, str]]
+
+
+def highest_score(totals: Sequence[float], random: Random) -> Sequence[int]:
+    best = max(totals)
+    return [random.choice([index for index, total in enumerate(totals) if total == best])]
 
 
 class Weighted(NamedTuple):
@@ -51,13 +63,17 @@ class Policy:
     filters: Sequence[Filter] = ()
     observers: Sequence[Observer] = ()
     scrape_interval_seconds: float = DEFAULT_SCRAPE_INTERVAL_SECONDS  # what it was designed for
+    ranker: Ranker = highest_score
+    request_markers: Sequence[RequestMarker] = ()
+    reply_markers: Sequence[ReplyMarker] = ()
 
-    def pick(self, demand: Demand, candidates: Sequence[Candidate], random: Random) -> Candidate:
+    def rank(self, demand: Demand, candidates: Sequence[Candidate], random: Random) -> list[Candidate]:
+        """The pick, then any fallbacks."""
         for keep in self.filters:
-            candidates = keep(demand, candidates)
+            if not (candidates := keep(demand, candidates)):
+                raise RejectedError(429, "no_candidates", "The routing filters left no endpoint.")
         totals = [0.0] * len(candidates)
         for scorer, weight in self.scorers:
             scores = scorer(demand, candidates)
             totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
-        best = max(totals)
-        return random.choice([each for each, total in zip(candidates, totals, strict=True) if total == best])
+        return [candidates[index] for index in self.ranker(totals, random)]

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from random import Random
 
 from picker.errors import RejectedError
-from picker.load.demand import NO_TARGETS, DemandEstimator, Targets
+from picker.load.demand import NO_HINTS, DemandEstimator, Hints
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
 from picker.pool.pool import Pool
 from picker.routing import eligibility
+from picker.routing.catalog import Catalog
 from picker.routing.dispatch import Dispatch, Outcome, cached_tokens_on
 from picker.routing.policy import Candidate, Policy
 
@@ -21,8 +22,9 @@ class Router:
 
     def __init__(self, pool: Pool, policy: Policy, random: Random, *, filter_by_model: bool = True) -> None:
         self.pool = pool
-        self._policy = policy
-        self._random = random
+        self.policy = policy  # may be replaced at any time: open requests keep the one that picked them
+        self.catalog = Catalog()
+        self.random = random
         self._filter_by_model = filter_by_model
         self._sizes = DemandEstimator()
         self._open: dict[Dispatch, None] = {}
@@ -32,20 +34,21 @@ class Router:
         payload: RequestPayload,
         subset: Collection[str] | None,
         now: float,
-        targets: Targets = NO_TARGETS,
+        hints: Hints = NO_HINTS,
     ) -> Dispatch:
         """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it."""
         endpoints = self._eligible(payload, subset)
-        demand = self._sizes.estimate(payload, now, targets)
+        demand = self._sizes.estimate(payload, now, hints)
         candidates = [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
-        chosen = self._policy.pick(demand, candidates, self._random)
-        dispatch = Dispatch(demand, chosen.endpoint, self._policy.observers, now)
+        chosen, *others = self.policy.rank(demand, candidates, self.random)
+        dispatch = Dispatch(demand, chosen.endpoint, self.policy, now)
+        dispatch.fallbacks = [other.endpoint.address for other in others]
         self._open[dispatch] = None
         return dispatch
 
     def revise(self, dispatch: Dispatch, payload: RequestPayload, now: float) -> None:
         """Books the real body of a request that was routed on its headers."""
-        dispatch.rebook(self._sizes.estimate(payload, now, dispatch.demand.targets), dispatch.endpoint, now)
+        dispatch.rebook(self._sizes.estimate(payload, now, dispatch.demand.hints), dispatch.endpoint, now)
 
     def served_by(self, dispatch: Dispatch, address: str, now: float) -> None:
         if address != dispatch.endpoint.address and (endpoint := self.pool.find(address)):

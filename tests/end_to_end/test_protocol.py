@@ -276,8 +276,8 @@ async def test_load_moves_to_the_pod_that_plain_envoy_really_reached(rig):
 
     def divert(filters):
         package = "envoy.extensions.filters.http.set_metadata.v3"
-        entry = {"metadataNamespace": "envoy.lb", "allowOverwrite": True}
-        entry["value"] = {headers.DESTINATION: real.address}
+        entry = {"metadataNamespace": headers.OWN_NAMESPACE, "allowOverwrite": True}
+        entry["value"] = {"first": real.address}
         config = {"@type": f"type.googleapis.com/{package}.Config", "metadata": [entry]}
         filters.insert(1, {"name": "envoy.filters.http.set_metadata", "typedConfig": config})
 

@@ -90,7 +90,7 @@ def test_one_headers_answer_names_the_destination_twice_and_the_body_follows_in_
     assert set_headers(routed)[headers.DESTINATION] == address(0)
     assert set_headers(routed)["content-length"] == "130000"
     assert len(set_headers(routed)["x-request-id"]) == 36
-    assert routed.dynamic_metadata.to_dict() == {"envoy.lb": {headers.DESTINATION: address(0)}}
+    assert routed.dynamic_metadata.to_dict()["envoy.lb"] == {headers.DESTINATION: address(0)}
     assert routed.request_headers.response.clear_route_cache
     expected = [(body[:62_000], False), (body[62_000:124_000], False), (body[124_000:], True)]
     assert list(map(streamed, pieces)) == expected

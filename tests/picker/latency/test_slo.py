@@ -7,7 +7,7 @@ from picker.latency.features import FeatureSet, Measure
 from picker.latency.model import LatencyModel
 from picker.latency.predictor import Predictor
 from picker.latency.slo import Prospect, SloRouting
-from picker.load.demand import Targets
+from picker.load.demand import Hints, Targets
 from picker.routing.dispatch import Outcome
 from picker.routing.policy import Policy, Weighted
 from picker.routing.router import Router
@@ -45,18 +45,20 @@ def stream(router, dispatch, outcome=Outcome.COMPLETED, now=1.0):
 def test_the_policy_chooses_among_pods_that_meet_the_targets_or_else_among_all(targets, pod):
     _, router = routing(trained())
     router.route(tokens(25_000), None, 0)
-    assert router.route(tokens(500, first=1), None, 0, targets).endpoint.address == address(pod)
+    assert router.route(tokens(500, first=1), None, 0, Hints(targets)).endpoint.address == address(pod)
 
 
 def test_a_tpot_target_avoids_a_pod_full_of_decode_tokens():
     _, router = routing(trained())
     router.route(tokens(250_000), None, 0).hear(1, 0)
-    assert router.route(tokens(500, first=1), None, 0, Targets(tpot=0.03)).endpoint.address == address(1)
+    assert router.route(tokens(500, first=1), None, 0, Hints(Targets(tpot=0.03))).endpoint.address == address(
+        1
+    )
 
 
 def test_with_no_model_every_pod_remains():
     slo, router = routing()
-    assert router.route(tokens(10), None, 0, Targets(1e-6, 1e-6)).endpoint.address == address(0)
+    assert router.route(tokens(10), None, 0, Hints(Targets(1e-6, 1e-6))).endpoint.address == address(0)
     assert slo.prospects_total == {Prospect.UNKNOWN: 1}
 
 
@@ -74,7 +76,7 @@ def test_it_trains_on_the_snapshot_that_it_predicted_from_and_scores_the_model_o
     _, router = routing(predictor)
     router.route(tokens(700, first=1), None, 0).hear(5, 0)
     router.route(tokens(300, first=2), None, 0)
-    dispatch = router.route(tokens(100), None, 0, Targets(ttft=60))
+    dispatch = router.route(tokens(100), None, 0, Hints(Targets(ttft=60)))
     router.route(tokens(9000, first=3), None, 0.5)
     at_dispatch = predictor.models[Measure.TTFT]
     predictor.settle(Measure.TTFT, trained().models[Measure.TTFT])

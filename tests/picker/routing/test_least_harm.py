@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.extproc.headers import read_targets
-from picker.load.demand import DemandEstimator
+from picker.load.demand import DemandEstimator, Hints
 from picker.payloads.reply import Usage
 from picker.routing.delay import outlook_of
 from picker.routing.dispatch import Outcome
@@ -33,7 +33,7 @@ requests = st.tuples(
 def test_scores_stay_between_0_and_1_for_any_legal_request(history):
     router, now = new_router(2), 0.0
     for size, fields, headers, pause, fate in history:
-        dispatch = router.route(tokens(size, **fields), None, now, read_targets(headers))
+        dispatch = router.route(tokens(size, **fields), None, now, Hints(read_targets(headers)))
         scores = least_harm(dispatch.demand, [Candidate(endpoint, 0) for endpoint in router.pool.ready])
         assert max(scores) == 1
         assert all(math.isfinite(score) and score >= 0 for score in scores)
