@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint format proto bench-backend bench-predictor bench-live bench-routing
+.PHONY: install run test test-cluster lint format proto bench-backend bench-predictor bench-live bench-routing
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,10 @@ run: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# Runs on a real control plane. Programs that are not on PATH come from conda-forge.
+test-cluster: install
+	@tools=$$(tests/cluster/find_programs.sh) && PATH="$$PATH$${tools:+:$$tools}" $(BIN)/pytest tests/cluster $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

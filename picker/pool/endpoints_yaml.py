@@ -81,6 +81,8 @@ def _read_entry(entry: Node) -> EndpointSpec:
         address=_address(entry, _joined(host, port.removesuffix(".0"))),
         uid=f"{namespace or DEFAULT_NAMESPACE}/{name}" if name else "",
         labels={key: _text(value, f"label {quote(key)}") for key, value in labels.items()},
+        name=name,
+        namespace=(namespace or DEFAULT_NAMESPACE) if name else namespace,
     )
 
 
