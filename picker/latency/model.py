@@ -28,7 +28,7 @@ _TAIL_SETTINGS = {
     "max_depth": 3,
     "min_child_weight": 50,
 }
-_MAX_LOG_RESIDUAL = 1.0  # so that one stalled request does not raise every mean
+_TRIMMED_SHARE = 0.1  # at each end, so that a few stalled requests do not raise every mean
 
 
 class Forecast(NamedTuple):
@@ -63,7 +63,7 @@ class LatencyModel:
         """Trees are too sure of what they were grown on, and the mean of logarithms is below the mean."""
         centre, upper = self._logs(held_out.snapshots)
         actual = np.log(held_out.seconds)
-        mean_shift = math.log(np.exp((actual - centre).clip(-_MAX_LOG_RESIDUAL, _MAX_LOG_RESIDUAL)).mean())
+        mean_shift = math.log(_trimmed_mean(np.exp(actual - centre)))
         p90_shift = float(np.quantile(actual - upper, QUANTILE, method="weibull"))
         return replace(self, scalars=self.scalars._replace(mean_shift=mean_shift, p90_shift=p90_shift))
 
@@ -95,6 +95,11 @@ def beats(challenger: LatencyModel, current: LatencyModel, judging: Samples) -> 
     gains = current.losses(judging) - challenger.losses(judging)
     # By more than a standard error: on few samples a worse model can be lucky.
     return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
+
+
+def _trimmed_mean(values: Floats) -> float:
+    cut = int(len(values) * _TRIMMED_SHARE)
+    return float(np.sort(values)[cut : len(values) - cut].mean())
 
 
 def _fit_line(rough: Floats, actual: Floats) -> Scalars:

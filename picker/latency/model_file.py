@@ -1,19 +1,24 @@
-"""Models on disk: versioned JSON that holds only numbers, replaced atomically."""
+"""Models and their samples on disk: versioned JSON that holds only numbers, replaced atomically."""
 
 import os
 import tempfile
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from picker.errors import StartupError
-from picker.latency.features import SWITCH_NAMES, FeatureSet, Measure
+from picker.latency.features import SWITCH_NAMES, FeatureSet, Measure, Snapshot
 from picker.latency.forest import Forest, Nodes
 from picker.latency.model import LatencyModel, Scalars
-from picker.latency.predictor import Models
+from picker.latency.predictor import Checkpoint
+from picker.latency.samples import ROW_WIDTH, Dataset, Samples
 
 FORMAT = "tokenway-latency-model"
-VERSION = 1  # raise it when a feature or a stored number changes its meaning
+VERSION = 2  # raise it when a feature or a stored number changes its meaning
+_LARGEST = 1e30  # trees work in single precision
+
+_Rows = list[list[float]]
 
 
 class _Header(msgspec.Struct):
@@ -30,14 +35,15 @@ class _Stored(msgspec.Struct):
 class _File(_Header):
     features: tuple[str, ...]
     models: dict[Measure, _Stored]
+    samples: dict[Measure, tuple[_Rows, _Rows, _Rows]]  # the parts of a Dataset
 
 
-def load_models(path: Path, features: FeatureSet) -> Models:
+def load_checkpoint(path: Path, features: FeatureSet) -> Checkpoint:
     """Empty if there is no file. One that cannot be used raises StartupError, so it is never overwritten."""
     try:
         return _decode(path.read_bytes(), features)
     except FileNotFoundError:
-        return {}
+        return Checkpoint({}, {})
     except OSError as error:
         raise StartupError(f"cannot read the model file {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -55,18 +61,11 @@ def check_writable(path: Path) -> None:
         raise StartupError(f"cannot write the model file {path} (--model-file): {error.strerror}") from None
 
 
-def encode_models(features: FeatureSet, models: Models) -> bytes:
-    stored = {
-        name: _Stored(each.scalars, each.centre.nodes, each.tail.nodes) for name, each in models.items()
-    }
-    return msgspec.json.encode(_File(FORMAT, VERSION, features.names, stored))
-
-
-def save_models(path: Path, features: FeatureSet, models: Models) -> None:
+def save_checkpoint(path: Path, features: FeatureSet, checkpoint: Checkpoint) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
-            file.write(encode_models(features, models))
+            file.write(_encode(features, checkpoint))
             file.flush()
             os.fsync(descriptor)  # or a power cut could leave the new name on an empty file
         os.replace(draft, path)
@@ -74,7 +73,19 @@ def save_models(path: Path, features: FeatureSet, models: Models) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def _decode(data: bytes, features: FeatureSet) -> Models:
+def _encode(features: FeatureSet, checkpoint: Checkpoint) -> bytes:
+    models = {
+        measure: _Stored(each.scalars, each.centre.nodes, each.tail.nodes)
+        for measure, each in checkpoint.models.items()
+    }
+    samples = {
+        measure: (training.rows().tolist(), calibration.rows().tolist(), judging.rows().tolist())
+        for measure, (training, calibration, judging) in checkpoint.samples.items()
+    }
+    return msgspec.json.encode(_File(FORMAT, VERSION, features.names, models, samples))
+
+
+def _decode(data: bytes, features: FeatureSet) -> Checkpoint:
     header = msgspec.json.decode(data, type=_Header)
     if header.format != FORMAT:
         raise ValueError("is not a Tokenway latency model")
@@ -86,7 +97,19 @@ def _decode(data: bytes, features: FeatureSet) -> Models:
     forests = [nodes for stored in file.models.values() for nodes in (stored.centre, stored.tail)]
     if not all(nodes.fit_together(len(features.names)) for nodes in forests):
         raise ValueError("is corrupt (a tree points outside itself)")
-    return {
+    models = {
         measure: LatencyModel(measure, features, stored.scalars, Forest(stored.centre), Forest(stored.tail))
         for measure, stored in file.models.items()
     }
+    samples = {measure: Dataset(*map(_decode_samples, parts)) for measure, parts in file.samples.items()}
+    return Checkpoint(models, samples)
+
+
+def _decode_samples(stored: _Rows) -> Samples:
+    if any(len(row) != ROW_WIDTH for row in stored):
+        raise ValueError(f"is corrupt (a sample does not have {ROW_WIDTH} numbers)")
+    rows = np.array(stored).reshape(-1, ROW_WIDTH)
+    taken_logs_of = rows[:, [Snapshot._fields.index("base_step_seconds"), -1]]
+    if (rows < 0).any() or (rows > _LARGEST).any() or not taken_logs_of.all():
+        raise ValueError("is corrupt (a sample is out of range)")
+    return Samples.from_rows(rows)

@@ -14,6 +14,13 @@ _LEAST_SECONDS = 1e-6
 Models = dict[Measure, LatencyModel]
 
 
+class Checkpoint(NamedTuple):
+    """Models with their samples, without which one that knows only the latest load could replace them."""
+
+    models: Models
+    samples: dict[Measure, Dataset]
+
+
 class Contest(NamedTuple):
     """A training run. It shares nothing that changes, so any thread may run it."""
 
@@ -38,6 +45,15 @@ class Predictor:
         self.windows = {measure: SampleWindows() for measure in Measure}
         self._added_at_contest: Counter[Measure] = Counter()
         self.forget_scores()
+
+    def checkpoint(self) -> Checkpoint:
+        """A copy, so another thread may read it."""
+        return Checkpoint(self.models, {measure: each.dataset() for measure, each in self.windows.items()})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.models = checkpoint.models
+        self.windows = {measure: SampleWindows(checkpoint.samples.get(measure)) for measure in Measure}
+        self._added_at_contest = Counter({measure: self.windows[measure].added for measure in self.models})
 
     def forget_scores(self) -> None:
         self.scoreboards = {measure: Scoreboard() for measure in Measure}

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from picker.errors import StartupError
 from picker.latency.features import FeatureSet
-from picker.latency.model_file import check_writable, load_models, save_models
+from picker.latency.model_file import check_writable, load_checkpoint, save_checkpoint
 from picker.latency.predictor import Predictor
 from picker.latency.routes import Routes
 from picker.latency.trainer import Trainer
@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 class PredictorServer:
     def __init__(self, features: FeatureSet, model_file: Path, objective: str) -> None:
         self._model_file = model_file
-        self._predictor = Predictor(features, load_models(model_file, features))
-        self._saved = self._predictor.models
+        self._predictor = Predictor(features)
+        self._predictor.restore(load_checkpoint(model_file, features))
+        self._saved = self._revision()
         check_writable(model_file)
         self._routes = Routes(self._predictor, objective)
         self.trainer = Trainer(self._predictor, self._on_new_models)
@@ -57,19 +58,27 @@ class PredictorServer:
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             raise StartupError(f"cannot listen on {host}:{port} (--port): {cause}") from None
-        fields = {"host": host, "port": port, "model_file": self._model_file, "loaded": list(self._saved)}
+        loaded = list(self._predictor.models)
+        fields = {"host": host, "port": port, "model_file": self._model_file, "loaded": loaded}
         log.info("listening", extra=fields)
 
     async def _on_new_models(self) -> None:
         self._routes.note_new_models()
         await self._save()
 
+    def _revision(self) -> object:
+        """Differs after a new model, a new sample or a flush."""
+        windows = self._predictor.windows.values()
+        sizes = [(each.added, each.training_size, each.held_out_size) for each in windows]
+        return self._predictor.models, sizes
+
     async def _save(self) -> None:
-        features, models = self._predictor.features, self._predictor.models
-        if models is self._saved:
+        predictor, revision = self._predictor, self._revision()
+        if not predictor.models or revision == self._saved:
             return
+        checkpoint = predictor.checkpoint()
         try:
-            await asyncio.to_thread(save_models, self._model_file, features, models)
-            self._saved = models
+            await asyncio.to_thread(save_checkpoint, self._model_file, predictor.features, checkpoint)
+            self._saved = revision
         except OSError as error:
             log.error("cannot save the model", extra={"path": self._model_file, "cause": error.strerror})

@@ -73,7 +73,27 @@ def test_windows_are_bounded_keep_rare_loads_and_never_train_on_what_they_hold_o
     training, calibration, judging = (set(part.seconds) for part in windows.dataset())
     assert 0.5 in training and len(training) == samples.BUCKET_ROWS + 1
     assert min(training - {0.5}) > 19_000
-    assert len(training | calibration | judging) == len(training) + 2 * samples.HELD_OUT_ROWS
+    assert (len(calibration), len(judging)) == (samples.CALIBRATION_ROWS, samples.JUDGING_BUCKET_ROWS)
+    assert len(training | calibration | judging) == len(training) + len(calibration) + len(judging)
+
+
+def test_a_quiet_night_leaves_the_rush_hour_in_training_and_judging():
+    windows, row = samples.SampleWindows(), Entry(**next(rows(1))).snapshot()
+    for running, count in ((80, 500), (1, 10_000)):
+        for _ in range(count):
+            windows.add(row._replace(num_request_running=running), running)
+    data = windows.dataset()
+    assert set(data.training.seconds) == set(data.judging.seconds) == {1, 80}
+
+
+def test_after_a_flush_a_contest_waits_for_both_held_out_parts():
+    windows, row = samples.SampleWindows(), Entry(**next(rows(1))).snapshot()
+    for number in range(1000):
+        if number == 500:
+            windows.forget(training=False, held_out=True)
+        windows.add(row, 1.0)
+        assert not windows.enough or all(len(part.seconds) for part in windows.dataset())
+    assert windows.enough
 
 
 def test_a_forest_predicts_what_xgboost_does():

@@ -76,5 +76,5 @@ async def test_a_flush_drops_samples_and_keeps_the_model(client, server):
     await train(client, server)
     await post(client, "/flush", {"flush_test_data": False})
     status = await (await client.get("/data/status")).json()
-    assert (status["training_data"]["ttft_samples"], status["test_data"]["ttft_samples"]) == (0, 60)
+    assert (status["training_data"]["ttft_samples"], status["test_data"]["ttft_samples"]) == (0, 50)
     await post(client, "/predict", ROW)
