@@ -14,12 +14,12 @@ from picker.errors import StartupError
 from picker.pool.address import EndpointsError, format_address, parse_address
 from picker.pool.endpoints_file import parse_endpoints_file
 from picker.pool.spec import EndpointSpec
+from picker.pool.watched_file import Content, WatchedFile, read_content
 
 log = logging.getLogger(__name__)
 
 Publish = Callable[[list[EndpointSpec]], None]
 
-_POLL_SECONDS = 0.1
 _RESOLVE_SECONDS = 10.0
 
 
@@ -48,46 +48,34 @@ class ListDiscovery:
 
 
 class FileDiscovery:
-    """Polls the content, which also sees a ConfigMap's symlink swap. A broken file changes nothing."""
+    """A broken file changes nothing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._resolver = _Resolver()
         self._specs: list[EndpointSpec] = []
-        self._applied: bytes | str = b""
+        self._applied: Content = b""
 
     async def first(self) -> list[EndpointSpec]:
         try:
-            self._apply(self._read())
+            self._apply(read_content(self._path))
         except EndpointsError as error:
             raise StartupError(f"{self._path}: {error}") from None
         return await self._resolver.resolve(self._specs)
 
     async def watch(self, publish: Publish) -> None:
-        previous, resolved_at = self._applied, time.monotonic()
+        file, resolved_at = WatchedFile(self._path, self._applied), time.monotonic()
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            content = await asyncio.to_thread(self._read)
-            # Two equal reads in a row, because a file that is being saved is briefly empty or cut short.
-            changed = content == previous and content != self._applied
-            previous = content
-            if changed:
+            if (content := await file.poll()) is not None:
                 try:
                     self._apply(content)
                 except EndpointsError as error:
                     log.error("endpoints file ignored", extra={"file": str(self._path), "error": str(error)})
-            if changed or time.monotonic() - resolved_at > _RESOLVE_SECONDS:
+            if content is not None or time.monotonic() - resolved_at > _RESOLVE_SECONDS:
                 publish(await self._resolver.resolve(self._specs))
                 resolved_at = time.monotonic()
 
-    def _read(self) -> bytes | str:
-        """The content, or why there is none."""
-        try:
-            return self._path.read_bytes()
-        except OSError as error:
-            return error.strerror or "cannot be read"
-
-    def _apply(self, content: bytes | str) -> None:
+    def _apply(self, content: Content) -> None:
         self._applied = content
         if isinstance(content, str):
             raise EndpointsError(content)

@@ -1,6 +1,6 @@
 """Reading the two pages that we fetch from a model server: its metrics and its list of models."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from math import prod
 
@@ -19,10 +19,12 @@ _NO_FIGURES = PodReport()
 _NO_SAMPLE = Sample(b"", 0.0)
 
 
-def read_metrics(page: bytes, engine: str | None = None) -> PodReport | None:
-    """None if the page has none of our figures. Unless `engine` is a key of ENGINES, each is tried."""
+def read_metrics(
+    page: bytes, engine: str | None = None, engines: Mapping[str, Engine] = ENGINES
+) -> PodReport | None:
+    """None if the page has none of our figures. Unless `engine` is a key of `engines`, each is tried."""
     page = b"".join((b"\n", page, b"\n"))
-    for candidate in (ENGINES[engine],) if engine in ENGINES else ENGINES.values():
+    for candidate in (engines[engine],) if engine in engines else engines.values():
         if (report := _read_report(page, candidate)) != _NO_FIGURES:
             return report
     return None

@@ -4,13 +4,17 @@ import asyncio
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 
+from picker.pool.address import format_address, parse_address
 from picker.pool.endpoint import Endpoint
 from picker.pool.pages import METRICS_PATHS, read_metrics, read_models
+from picker.pool.pod_metrics import PodMetricsSettings
 from picker.pool.pool import Pool
+
+__all__ = ["PodMetricsSettings", "ScrapeSettings", "Scraper"]
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +28,17 @@ _LIST_MODELS_SECONDS = 10.0
 class ScrapeSettings:
     interval_seconds: float
     api_key: str | None = None
+    pod_metrics: PodMetricsSettings = field(default_factory=PodMetricsSettings)
 
 
 class Scraper:
     def __init__(self, pool: Pool, settings: ScrapeSettings) -> None:
         self._pool = pool
-        self._settings = settings
+        self._adopt(settings)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=_TIMEOUT,
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"authorization": f"Bearer {settings.api_key}"} if settings.api_key else None,
         )
         self._watchers: dict[Endpoint, asyncio.Task[None]] = {}
         self._unasked: set[Endpoint] = set()
@@ -49,6 +53,15 @@ class Scraper:
             self._unasked.add(endpoint)
             self._watchers[endpoint] = asyncio.create_task(self._watch(endpoint))
 
+    def reconfigure(self, settings: ScrapeSettings) -> None:
+        """Raises OSError, and changes nothing, if a certificate cannot be loaded."""
+        if settings == self._settings:
+            return
+        self._adopt(settings)
+        for endpoint, watcher in self._watchers.items():
+            watcher.cancel()
+            self._watchers[endpoint] = asyncio.create_task(self._watch(endpoint))
+
     async def models_asked(self) -> None:
         """Returns once every endpoint has had its chance to say what it serves."""
         while self._unasked:
@@ -59,6 +72,12 @@ class Scraper:
             watcher.cancel()
         await asyncio.gather(*self._watchers.values(), return_exceptions=True)
         await self._session.close()
+
+    def _adopt(self, settings: ScrapeSettings) -> None:
+        self._tls = settings.pod_metrics.tls_context()
+        self._settings = settings
+        self._interval_seconds = settings.pod_metrics.interval_seconds or settings.interval_seconds
+        self._headers = {"authorization": f"Bearer {settings.api_key}"} if settings.api_key else None
 
     async def _watch(self, endpoint: Endpoint) -> None:
         while True:
@@ -72,12 +91,15 @@ class Scraper:
                 await asyncio.sleep(_LIST_MODELS_SECONDS)
 
     async def _follow_metrics(self, endpoint: Endpoint) -> None:
-        paths = deque(METRICS_PATHS)
+        source = self._settings.pod_metrics
+        known_paths = (source.path,) if source.path else METRICS_PATHS
+        paths = deque(known_paths)
         failures = 0
         while True:
             start = endpoint.start_scrape(time.monotonic())
-            page = await self._fetch(endpoint, paths[0])
-            if page is not None and (report := read_metrics(page)) is not None:
+            page = await self._fetch(endpoint, paths[0], source.port)
+            engine = source.engine_of(endpoint.spec.labels)
+            if page is not None and (report := read_metrics(page, engine, source.engines)) is not None:
                 endpoint.accept_report(report, start, time.monotonic())
                 if len(paths) > 1:
                     paths = deque([paths[0]])
@@ -91,9 +113,9 @@ class Scraper:
                     )
             # A pod that is up but has no metrics is asked less often.
             slow = failures > len(METRICS_PATHS) and endpoint.reachable
-            await asyncio.sleep(max(self._settings.interval_seconds, _RETRY_SECONDS if slow else 0))
+            await asyncio.sleep(max(self._interval_seconds, _RETRY_SECONDS if slow else 0))
             if slow and len(paths) == 1:
-                paths = deque(METRICS_PATHS)
+                paths = deque(known_paths)
 
     async def _follow_models(self, endpoint: Endpoint) -> None:
         while True:
@@ -104,7 +126,7 @@ class Scraper:
             self._unasked.discard(endpoint)
             due = time.monotonic() + _LIST_MODELS_SECONDS
             was_down = not endpoint.reachable
-            await asyncio.sleep(self._settings.interval_seconds if was_down else _RETRY_SECONDS)
+            await asyncio.sleep(self._interval_seconds if was_down else _RETRY_SECONDS)
             # Ask early after a restart, or when a request names a model that may be newly loaded.
             while (
                 not was_down and time.monotonic() < due and misses == self._pool.unknown_model_requests_total
@@ -112,20 +134,31 @@ class Scraper:
                 was_down = not endpoint.reachable
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _fetch(self, endpoint: Endpoint, path: str) -> bytes | None:
+    def _url(self, endpoint: Endpoint, path: str, port: int | None) -> str:
+        source = self._settings.pod_metrics
+        if port is not None:
+            return f"{source.scheme}://{format_address(parse_address(endpoint.address)[0], port)}{path}"
+        # The scheme of a separate metrics port says nothing about the serving port.
+        return f"{'http' if source.port else source.scheme}://{endpoint.address}{path}"
+
+    async def _fetch(self, endpoint: Endpoint, path: str, port: int | None = None) -> bytes | None:
+        """Only the serving port, which is the default, tells whether the endpoint is reachable."""
+        url = self._url(endpoint, path, port)
         try:
             async with self._session.get(
-                f"http://{endpoint.address}{path}", allow_redirects=False
+                url, allow_redirects=False, headers=self._headers, ssl=self._tls or True
             ) as response:
-                _set_reachable(endpoint, True)
+                if port is None:
+                    _set_reachable(endpoint, True)
                 page = bytearray()
                 async for chunk in response.content.iter_any():
                     page += chunk
                     if len(page) > MAX_PAGE_BYTES:
                         return None
                 return bytes(page) if response.status == 200 else None
-        except aiohttp.ClientConnectorError:
-            _set_reachable(endpoint, False)
+        except aiohttp.ClientConnectorError as error:
+            if port is None:
+                _set_reachable(endpoint, isinstance(error, aiohttp.ClientSSLError))
         except (aiohttp.ClientError, TimeoutError):
             pass  # shows as a growing scrape age
         return None

@@ -32,11 +32,11 @@ def prefix_cache(demand: Demand, candidates: Sequence[Candidate]) -> list[float]
 
 
 def queue(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
-    return lowest_first([_waiting(endpoint) for endpoint, _ in candidates])
+    return lowest_first([waiting(endpoint) for endpoint, _ in candidates])
 
 
 def kv_cache(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
-    return [1 - _kv_usage(endpoint) for endpoint, _ in candidates]
+    return [1 - kv_usage(endpoint) for endpoint, _ in candidates]
 
 
 def lora_affinity(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
@@ -60,13 +60,17 @@ def _is_adapter(endpoint: Endpoint, model: str | None) -> bool:
     return bool(model and endpoint.report.max_adapters) and model not in endpoint.labelled_models
 
 
-def _waiting(endpoint: Endpoint) -> int:
+def waiting(endpoint: Endpoint) -> int:
     if endpoint.report.waiting is None:
         return endpoint.ledger.sequences - endpoint.ledger.decoding_sequences
     return endpoint.report.waiting
 
 
-def _kv_usage(endpoint: Endpoint) -> float:
+def running(endpoint: Endpoint) -> int:
+    return endpoint.ledger.sequences if endpoint.report.running is None else endpoint.report.running
+
+
+def kv_usage(endpoint: Endpoint) -> float:
     if endpoint.report.kv_usage is None:
         return min(1.0, endpoint.ledger.context_tokens / endpoint.prefixes.capacity_tokens)
     return endpoint.report.kv_usage

@@ -1,0 +1,1 @@
+"""EndpointPickerConfig: from a file to a policy."""

@@ -1,0 +1,76 @@
+"""Plugins that look at a pod's labels."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from picker.load.demand import Demand
+from picker.routing.config.fields import Fields
+from picker.routing.config.plugin import Builder, Plugin, Shared
+from picker.routing.policy import Candidate
+
+_ROLE_LABEL = "llm-d.ai/role"
+_RANGE = re.compile(r" *([0-9]{1,12}) *- *([0-9]{1,12}) *")
+
+_Test = Callable[[Mapping[str, str]], bool]
+
+
+def _keeping(*tests: _Test) -> Plugin:
+    def keep(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        return [each for each in candidates if all(test(each.endpoint.spec.labels) for test in tests)]
+
+    return Plugin(filter=keep)
+
+
+def _one_of(label: str, values: Collection[str], *, or_absent: bool = False) -> _Test:
+    return lambda labels: labels[label] in values if label in labels else or_absent
+
+
+def role(*roles: str, or_absent: bool = False) -> Builder:
+    return lambda parameters, shared: _keeping(_one_of(_ROLE_LABEL, roles, or_absent=or_absent))
+
+
+def by_label(parameters: Fields, shared: Shared) -> Plugin:
+    label, values = parameters.required("label"), parameters.texts("validValues")
+    or_absent = parameters.flag("allowsNoLabel", False)
+    if not values and not or_absent:
+        raise parameters.error("would keep no pod: set 'validValues' or 'allowsNoLabel'")
+    return _keeping(_one_of(label, values, or_absent=or_absent))
+
+
+def selector(parameters: Fields, shared: Shared) -> Plugin:
+    wanted = parameters.section("matchLabels")
+    equalities = [_one_of(label, [wanted.text(label)]) for label in wanted.names()]
+    return _keeping(*equalities, *map(_expression, parameters.sections("matchExpressions")))
+
+
+def _expression(fields: Fields) -> _Test:
+    label, values = fields.required("key"), fields.texts("values")
+    operator = fields.choice("operator", ("In", "NotIn", "Exists", "DoesNotExist"))
+    if bool(values) != operator.endswith("In"):
+        raise fields.error(f"{operator} {'takes no' if values else 'needs'} 'values'")
+    if values:
+        return lambda labels: (labels.get(label) in values) == (operator == "In")
+    return lambda labels: (label in labels) == (operator == "Exists")
+
+
+def context_length(parameters: Fields, shared: Shared) -> Plugin:
+    label = parameters.text("label", "llm-d.ai/context-length-range")
+
+    def score(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
+        return [_fit(endpoint.spec.labels.get(label), demand.prompt_tokens) for endpoint, _ in candidates]
+
+    def keep(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        return [each for each, fit in zip(candidates, score(demand, candidates), strict=True) if fit > 0.3]
+
+    return Plugin(scorer=score, filter=keep if parameters.flag("enableFiltering", False) else None)
+
+
+def _fit(span: str | None, tokens: int) -> float:
+    """Above 0.3 inside the range, and more if that is narrow; below 0.3 outside, and less if far."""
+    if span is None:
+        return 0.5
+    if not (match := _RANGE.fullmatch(span)) or (low := int(match[1])) > (high := int(match[2])):
+        return 0.0
+    if low <= tokens <= high:
+        return 0.3 + 0.7 / (1 + (high - low) / 10_000)
+    return 0.3 / (1 + max(low - tokens, tokens - high) / 1000)

@@ -1,0 +1,182 @@
+"""Plugins that look at cached prefixes."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from picker.latency.features import Measure
+from picker.load.demand import Demand
+from picker.pool.endpoint import Endpoint
+from picker.routing.baselines import OwnIndex
+from picker.routing.config.document import did_you_mean, quote
+from picker.routing.config.fields import Fields
+from picker.routing.config.load import tokens_in_flight
+from picker.routing.config.plugin import Match, Matcher, Plugin, Shared
+from picker.routing.policy import Candidate, Latency
+
+_PRODUCER_PARAMETERS = (
+    "autoTune",
+    "blockSizeTokens",
+    "maxPrefixBlocksToMatch",
+    "maxPrefixTokensToMatch",
+    "lruCapacityPerServer",
+    "blockSize",
+    "hashBlockSize",
+)
+_GIE_LIMITS, _LLM_D_LIMITS = (256, 0), (2048, 131_072)  # blocks, tokens
+_BLOCK_TOKENS, _LLM_D_LEAST_BLOCK_TOKENS = 16, 64
+
+
+def _matcher(limit_tokens: int | None, own: OwnIndex | None = None) -> Matcher:
+    """Unless it has an index of its own it reads the endpoints', which outlive a reload."""
+
+    def match(demand: Demand, candidates: Sequence[Candidate]) -> list[Match]:
+        chains = [chain.head(limit_tokens) if limit_tokens else chain for chain in demand.chains]
+        total = sum(chain.token_offsets[-1] for chain in chains) or 1
+        if own:
+            return [Match(round(share * total), share) for share in own.matched_shares(demand, candidates)]
+        matched = (sum(map(endpoint.prefixes.matched_tokens, chains)) for endpoint, _ in candidates)
+        return [Match(tokens, tokens / total) for tokens in matched]
+
+    return match
+
+
+def approximate_producer(parameters: Fields, shared: Shared) -> Plugin:
+    blocks, tokens = _LLM_D_LIMITS if shared.llm_d else _GIE_LIMITS
+    block_tokens = parameters.whole("blockSizeTokens", 0) or _BLOCK_TOKENS
+    if shared.llm_d:
+        block_tokens = max(block_tokens, _LLM_D_LEAST_BLOCK_TOKENS)
+    limit = token_limit = parameters.whole("maxPrefixTokensToMatch", tokens)
+    if token_limit:
+        parameters.ignore("maxPrefixBlocksToMatch", because=f"maxPrefixTokensToMatch, at {limit}, wins")
+    else:
+        limit = (parameters.whole("maxPrefixBlocksToMatch", 0) or blocks) * block_tokens
+    parameters.ignore("blockSize", "hashBlockSize", because="it is deprecated; use blockSizeTokens")
+    index = None
+    if parameters.flag("autoTune", True):
+        parameters.ignore(
+            "lruCapacityPerServer", because="with autoTune, a pod's KV capacity sizes its index"
+        )
+        if token_limit:
+            parameters.ignore("blockSizeTokens", because="it only converts limits that are given in blocks")
+    else:
+        capacity = (parameters.whole("lruCapacityPerServer", 0) or 31_250) * block_tokens
+        index = OwnIndex(prompt_limit=limit, capacity_tokens=capacity)
+    shared.matchers[parameters.place] = _matcher(limit, index)
+    return Plugin(observer=index)
+
+
+def precise_producer(parameters: Fields, shared: Shared) -> Plugin:
+    parameters.warn("runs on Tokenway's estimated prefix index: the pods' KV events are not read")
+    parameters.ignore(
+        "tokenProcessorConfig",
+        "indexerConfig",
+        "kvEventsConfig",
+        "speculativeIndexing",
+        "speculativeTTL",
+        because="the index is estimated from the requests",
+    )
+    shared.matchers[parameters.place] = _matcher(None)
+    return Plugin()
+
+
+def matcher_for(parameters: Fields, shared: Shared) -> Matcher:
+    """That of the producer it names, else of the first one, else of a default producer."""
+    key = "prefixMatchInfoProducerName"
+    name = parameters.text(key)
+    if name in shared.matchers:
+        return shared.matchers[name]
+    if name not in ("", "approx-prefix-cache-producer"):
+        raise parameters.error(
+            f"no prefix producer is named {quote(name)}{did_you_mean(name, shared.matchers)}", key
+        )
+    if shared.matchers and not name:
+        return next(iter(shared.matchers.values()))
+    return _matcher(_LLM_D_LIMITS[1] if shared.llm_d else _GIE_LIMITS[0] * _BLOCK_TOKENS)
+
+
+def precise_scorer(parameters: Fields, shared: Shared) -> Plugin:
+    precise_producer(parameters, shared)
+    match = shared.matchers[parameters.place]
+    return Plugin(scorer=lambda demand, candidates: [share for _, share in match(demand, candidates)])
+
+
+def cache_scorer(parameters: Fields, shared: Shared) -> Plugin:
+    observer = None
+    if shared.matchers:
+        parameters.ignore(*_PRODUCER_PARAMETERS, because="it belongs on the prefix producer")
+    else:
+        observer = approximate_producer(parameters, shared).observer
+    match = matcher_for(parameters, shared)
+    weight = parameters.number("matchLengthWeight", 0, most=1)
+    scale = parameters.whole("matchLengthScaleTokens", 8192, least=1)
+
+    def score(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
+        matches = match(demand, candidates)
+        return [(1 - weight) * share + weight * min(1, tokens / scale) ** 2 for tokens, share in matches]
+
+    return Plugin(scorer=score, observer=observer)
+
+
+def affinity_filter(parameters: Fields, shared: Shared) -> Plugin:
+    match = matcher_for(parameters, shared)
+    threshold = parameters.number("affinityThreshold", 0.8, most=1)
+    exploration = parameters.number("explorationProbability", 0 if shared.llm_d else 0.01, most=1)
+    max_penalty = parameters.number("maxTTFTPenaltyMs", 18_000 if shared.llm_d else 5000) / 1000
+    sources = ("latencyPredictor", "prefillThroughput")
+    predicts = parameters.choice("ttftSource", sources, sources[shared.llm_d]) == sources[0]
+    throughput = parameters.number("peakPrefillThroughput", 15_928, least=1)
+
+    def ttfts(demand: Demand, candidates: Sequence[Candidate]) -> list[float] | None:
+        if predicts:
+            return shared.forecasts.predict(Measure.TTFT, demand, candidates)
+        return [tokens_in_flight(endpoint, shared) / throughput for endpoint, _ in candidates]
+
+    def keep(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        matches = match(demand, candidates)
+        warm = [index for index, (_, share) in enumerate(matches) if share >= threshold]
+        if len(warm) in (0, len(candidates)) or shared.random.random() < exploration:
+            return candidates
+        seconds = ttfts(demand, candidates) if max_penalty else None
+        if seconds and min(seconds[index] for index in warm) - min(seconds) > max_penalty:
+            return candidates
+        return [candidates[index] for index in warm]
+
+    return Plugin(filter=keep, predicts=predicts)
+
+
+class _ColdTurns:
+    """Spreads requests that no endpoint has cached, since each of them grows a cache."""
+
+    def __init__(self, match: Matcher, size: int) -> None:
+        self._match, self._size = match, size
+        self._used: OrderedDict[str, None] = OrderedDict()  # addresses, oldest first
+        self._cold: Demand | None = None
+
+    def score(self, demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
+        if any(tokens for tokens, _ in self._match(demand, candidates)):
+            return [0.5] * len(candidates)
+        self._cold = demand
+        turns = {address: turn for turn, address in enumerate(self._used)}
+        addresses = [endpoint.address for endpoint, _ in candidates]
+        order = sorted(addresses, key=lambda address: turns.get(address, -1))
+        ranks = {address: rank for rank, address in enumerate(order)}
+        return [1 - ranks[address] / max(1, len(order) - 1) for address in addresses]
+
+    def picked(self, demand: Demand, candidate: Candidate) -> None:
+        if demand is self._cold:
+            self._used[candidate.endpoint.address] = None
+            self._used.move_to_end(candidate.endpoint.address)
+            if len(self._used) > self._size:
+                self._used.popitem(last=False)
+
+    def ended(self, demand: Demand, endpoint: Endpoint, latency: Latency | None) -> None:
+        pass
+
+
+def no_hit_lru(parameters: Fields, shared: Shared) -> Plugin:
+    match = shared.matchers.get(parameters.text("prefixPluginName"))
+    if match is None:
+        parameters.ignore("prefixPluginName", because="it names no prefix producer")
+    parameters.ignore("prefixPluginType", because="a producer is found by its name alone")
+    turns = _ColdTurns(match or matcher_for(parameters, shared), parameters.whole("lruSize", 1024, least=1))
+    return Plugin(scorer=turns.score, observer=turns)
