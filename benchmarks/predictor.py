@@ -1,6 +1,7 @@
-"""The latency predictor's error on simulated traffic that comes after all that it trained on."""
+"""The latency predictor's error on simulated requests, each sent after all that its model trained on."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,8 @@ PODS = 8
 # Shares of the pods' capacity, each for an equal part of the workload. The test's are new to the model.
 TRAINING_LOADS = (0.3, 0.5, 0.7, 0.9, 0.8, 0.4)
 TEST_LOADS = (0.45, 0.65, 0.85)
+# During the test it goes on training, as in the picker, but no sooner than both of these have passed.
+RETRAIN_SECONDS, RETRAIN_REQUESTS = 10.0, 250
 CAPACITY_REQUESTS = 4000
 LEAST_REQUESTS = 500
 MAX_ERROR = 0.15
@@ -45,54 +48,65 @@ class Row(NamedTuple):
 
 
 class _Recorder(Predictor):
-    """Keeps every sample, so that both feature sets get the same traffic."""
+    """Gives both feature sets the same traffic, and scores each request by the models of its dispatch."""
 
     def __init__(self) -> None:
         super().__init__(FeatureSet())
-        self.samples: list[tuple[Measure, Snapshot, float]] = []
+        self.predictors = [Predictor(FeatureSet(in_flight)) for in_flight in (True, False)]
+        self.observations: dict[tuple[Measure, int], list[Observation]] = defaultdict(list)
+        # A request holds `self.models` from its dispatch; each is only a ticket for an entry here.
+        self._under_test: list[tuple[Models, list[Models]]] = []
 
     def record(self, measure: Measure, snapshot: Snapshot, seconds: float | None, used: Models) -> None:
-        if seconds:
-            self.samples.append((measure, snapshot, seconds))
+        tested = next((models for ticket, models in self._under_test if ticket is used), [])
+        for index, models in enumerate(tested):
+            if seconds and measure in models:
+                self.observations[measure, index].append(Observation(models[measure], snapshot, seconds))
+        for predictor in self.predictors:
+            predictor.record(measure, snapshot, seconds, used={})
+
+    def retrain(self, *, testing: bool) -> None:
+        for predictor in self.predictors:
+            predictor.train()
+        self.models = {}
+        if testing:
+            self._under_test.append((self.models, [predictor.models for predictor in self.predictors]))
 
 
-def evaluate(name: str, requests: Sequence[TraceRequest], specs: Sequence[PodSpec], seed: int) -> list[Row]:
+def evaluate(
+    name: str, requests: Sequence[TraceRequest], specs: Sequence[PodSpec], seed: int, *, frozen: bool = False
+) -> list[Row]:
     opening = Run(requests[:CAPACITY_REQUESTS], seed)
     rate = find_capacity([opening], specs, POLICIES[DEFAULT_POLICY], tolerance=0.05).rate
     if not rate:
         raise click.ClickException(f"{name} misses its targets at any rate")
     recorder = _Recorder()
     run = Replay(specs, SloRouting(recorder).around(POLICIES[DEFAULT_POLICY]()), seed)
-    predictors = [Predictor(FeatureSet(in_flight)) for in_flight in (True, False)]
     size = len(requests) // len(TRAINING_LOADS + TEST_LOADS)
     for index, load in enumerate(TRAINING_LOADS + TEST_LOADS):
-        start = run.now
+        start = trained_at = run.now
+        sent, testing = 0, index >= len(TRAINING_LOADS)
         for request in at_rate(requests[index * size : (index + 1) * size], rate * load):
             run.submit(request._replace(at=start + request.at))
-        if index < len(TRAINING_LOADS):
-            _train(predictors, recorder)
+            sent += 1
+            if (
+                testing
+                and not frozen
+                and sent >= RETRAIN_REQUESTS
+                and run.now - trained_at >= RETRAIN_SECONDS
+            ):
+                recorder.retrain(testing=True)
+                sent, trained_at = 0, run.now
+        if not testing:
+            recorder.retrain(testing=index == len(TRAINING_LOADS) - 1)
     run.drain()
-    return [_test(name, rate, each, measure, recorder) for measure in Measure for each in predictors]
-
-
-def _train(predictors: Sequence[Predictor], recorder: _Recorder) -> None:
-    for predictor in predictors:
-        for sample in recorder.samples:
-            predictor.record(*sample, used={})
-        predictor.train()
-    recorder.samples.clear()
-
-
-def _test(name: str, rate: float, predictor: Predictor, measure: Measure, recorder: _Recorder) -> Row:
-    model = predictor.models.get(measure)
-    if model is None:
-        raise click.ClickException(f"{name} has too few requests to train a {measure.name} model")
-    observations = [
-        Observation(model, snapshot, seconds)
-        for kind, snapshot, seconds in recorder.samples
-        if kind is measure
-    ]
-    return Row(name, rate, predictor.features.in_flight, measure, len(observations), *score(observations))
+    rows = []
+    for measure in Measure:
+        for index, predictor in enumerate(recorder.predictors):
+            if not (seen := recorder.observations[measure, index]):
+                raise click.ClickException(f"{name} has too few requests to train a {measure.name} model")
+            rows.append(Row(name, rate, predictor.features.in_flight, measure, len(seen), *score(seen)))
+    return rows
 
 
 def _table_line(full: Row, reduced: Row) -> str:
@@ -117,15 +131,22 @@ def _load(source: str, requests: int, seed: int) -> list[TraceRequest]:
 @click.option("--step-noise", type=click.FloatRange(0), default=0.1, help="As a share of a step's time.")
 @click.option("--slow-pods", type=click.IntRange(0, PODS), default=0, help=f"Of {PODS}, at half speed.")
 @click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--frozen", is_flag=True, help="Stop training when the test begins.")
 @click.option("--json", "as_json", is_flag=True)
 def main(
-    workloads: Sequence[str], requests: int, step_noise: float, slow_pods: int, seed: int, as_json: bool
+    workloads: Sequence[str],
+    requests: int,
+    step_noise: float,
+    slow_pods: int,
+    seed: int,
+    frozen: bool,
+    as_json: bool,
 ) -> None:
     """WORKLOADS are trace files or names of generated workloads; all the generated ones by default."""
     specs = [PodSpec(speed=0.5 if pod < slow_pods else 1.0, step_noise=step_noise) for pod in range(PODS)]
     loaded = [(Path(source).stem, _load(source, requests, seed)) for source in workloads or GENERATORS]
     if as_json:
-        rows = [row for name, each in loaded for row in evaluate(name, each, specs, seed)]
+        rows = [row for name, each in loaded for row in evaluate(name, each, specs, seed, frozen=frozen)]
         click.echo(json.dumps([row._asdict() for row in rows], indent=2))
         return
     click.echo(
@@ -133,7 +154,7 @@ def main(
         "| Error without tokens in flight | Coverage without | Targets |\n|---|---|---|---|---|---|---|---|"
     )
     for name, each in loaded:
-        rows = evaluate(name, each, specs, seed)
+        rows = evaluate(name, each, specs, seed, frozen=frozen)
         for full, reduced in zip(rows[::2], rows[1::2], strict=True):
             click.echo(_table_line(full, reduced))
 

@@ -64,19 +64,21 @@ def measure(name: str, traces: Path, first_seed: int, baselines: list[str]) -> d
     screened = {policy: capacity(policy, runs[1:2], 0.8 * ours, 0.02) for policy in baselines}
     finalists = sorted(screened, key=screened.__getitem__)[-FINALISTS:]
     pooled = {policy: capacity(policy, runs, screened[policy], 0.005) for policy in finalists}
-    best = max(pooled, key=pooled.__getitem__)
+    # Where baselines tie, a screened figure may be the highest. Counting it can only lower our ratio.
+    rivals = screened | pooled
+    best = max(rivals, key=rivals.__getitem__)
     tails = {}
-    for label, rate in (("at_best_baseline_capacity", pooled[best]), ("at_own_capacity", ours)):
+    for label, rate in (("at_best_baseline_capacity", rivals[best]), ("at_own_capacity", ours)):
         for policy in (DEFAULT_POLICY, best):
             results = replay(at_rate(runs[1].requests, rate), workload.pods, POLICIES[policy](), runs[1].seed)
             ttft = summarise(results).ttft_seconds
             tails[f"{policy} {label}"] = ttft and round(ttft.p99, 2)
     return {
         "workload": name,
-        "capacity": {DEFAULT_POLICY: ours, **screened, **pooled},
+        "capacity": {DEFAULT_POLICY: ours, **rivals},
         "pooled": [DEFAULT_POLICY, *finalists],
         "best_baseline": best,
-        "ratio": ours / pooled[best],
+        "ratio": ours / rivals[best],
         "ttft_p99_seconds": tails,
     }
 

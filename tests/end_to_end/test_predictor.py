@@ -36,7 +36,7 @@ async def test_the_picker_learns_from_streams_and_acts_on_slo_headers(rig):
         await asyncio.gather(*(complete(rig) for _ in range(10)))
     await eventually(lambda: rig.metric("predictor_ready"), 2)
     await complete(rig, {"x-llm-d-slo-ttft-ms": "3600000", "x-slo-tpot-ms": "3600000"})
-    await complete(rig, {"x-llm-d-slo-tpot-ms": "0.00001"})
+    await complete(rig, {"x-llm-d-slo-tpot-ms": "0.002"})
     await complete(rig, {"x-slo-ttft-ms": "NaN"})
     assert await rig.metric("slo_requests_total", predicted="met") == 1
     assert await rig.metric("slo_requests_total", predicted="missed") == 1
