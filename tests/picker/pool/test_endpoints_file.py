@@ -50,9 +50,9 @@ def test_names_and_labels_stay_as_written_and_the_first_duplicate_counts():
 """
     labels = {"spot": "no", "release": "1.10", "x": ""}
     assert parse_endpoints_file(data) == [
-        EndpointSpec("10.0.0.1:80", "prod/a", labels),
-        EndpointSpec("10.0.0.2:80", "default/b"),
-        EndpointSpec("10.0.0.1:81", "prod/d", labels),
+        EndpointSpec("10.0.0.1:80", "prod/a", labels, "a", "prod"),
+        EndpointSpec("10.0.0.2:80", "default/b", {}, "b", "default"),
+        EndpointSpec("10.0.0.1:81", "prod/d", labels, "d", "prod"),
     ]
 
 
@@ -104,7 +104,7 @@ def test_what_yaml_and_json_writers_produce_is_read_back(ip, port, name, labels)
     document = {"endpoints": [{"name": name, "address": str(ip), "port": port, "labels": labels}]}
     for text in (json.dumps(document), yaml.safe_dump(document)):
         assert parse_endpoints_file(text.encode()) == [
-            EndpointSpec(f"{ip}:{port}", f"default/{name}", labels)
+            EndpointSpec(f"{ip}:{port}", f"default/{name}", labels, name, "default")
         ]
 
 

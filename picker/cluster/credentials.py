@@ -1,0 +1,63 @@
+"""Finds the API server and what to sign in with, in the order that Go controllers use."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from kubernetes import config
+from kubernetes.client import Configuration
+from kubernetes.client.rest import RESTClientObject
+from kubernetes.config.incluster_config import InClusterConfigLoader
+from urllib3 import PoolManager
+
+from picker.errors import StartupError
+
+SERVICE_ACCOUNT_FOLDER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_MAX_IDLE_CONNECTIONS = 32
+
+
+class Credentials(NamedTuple):
+    configuration: Any  # the client's, which is untyped
+    connections: PoolManager
+    namespace: str | None
+
+    @property
+    def server(self) -> str:
+        return str(self.configuration.host)
+
+    def headers(self) -> dict[str, str]:
+        """May block: the client renews a token that it knows to be old, by a file or a plugin."""
+        settings = self.configuration.auth_settings().values()
+        return {setting["key"]: setting["value"].strip() for setting in settings if setting["value"]}
+
+
+def load_credentials() -> Credentials:
+    """Raises StartupError."""
+    kubeconfig = os.environ.get("KUBECONFIG")
+    in_pod = not kubeconfig and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+    kubeconfig = kubeconfig or os.path.expanduser("~/.kube/config")
+    configuration = Configuration()
+    try:
+        namespace = _load_pod(configuration) if in_pod else _load_kubeconfig(configuration, kubeconfig)
+        configuration.connection_pool_maxsize = _MAX_IDLE_CONNECTIONS
+        return Credentials(configuration, RESTClientObject(configuration).pool_manager, namespace)
+    except Exception as error:  # a malformed kubeconfig raises whatever the loader trips over
+        source = "the pod's service account" if in_pod else f"the kubeconfig {kubeconfig}"
+        # A YAML error quotes the line, which may hold a token.
+        cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else " ".join(str(error).split())
+        raise StartupError(f"cannot reach Kubernetes with {source}: {cause}") from None
+
+
+def _load_pod(configuration: Any) -> str | None:
+    token, authority, namespace = (SERVICE_ACCOUNT_FOLDER / name for name in ("token", "ca.crt", "namespace"))
+    InClusterConfigLoader(str(token), str(authority)).load_and_set(configuration)
+    return namespace.read_text().strip() if namespace.is_file() else None
+
+
+def _load_kubeconfig(configuration: Any, paths: str) -> str | None:
+    if not any(os.path.exists(os.path.expanduser(path)) for path in paths.split(os.pathsep)):
+        raise FileNotFoundError("there is no such file; outside a pod, set KUBECONFIG")
+    config.load_kube_config(paths, client_configuration=configuration, persist_config=False)
+    _, current = config.list_kube_config_contexts(paths)
+    return current["context"].get("namespace") or None
