@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-cluster lint format proto bench-backend bench-predictor bench-live bench-routing
+.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing
 
 install: $(VENV)/.installed
 
@@ -34,6 +34,16 @@ format: install
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. picker/extproc/wire.proto
+
+manifests: install
+	@tools=$$(tests/cluster/find_programs.sh) && PATH="$$PATH$${tools:+:$$tools}" $(BIN)/python -m workbench.manifests manifests
+
+# make images ENGINE=podman IMAGE_PREFIX=REGISTRY/TEAM/ ARGS='--platform linux/amd64'
+ENGINE ?= docker
+IMAGE_TAG ?= $(shell sed -n 's/^appVersion: //p' manifests/chart/Chart.yaml)
+images:
+	$(ENGINE) build --target picker --tag $(IMAGE_PREFIX)tokenway-picker:$(IMAGE_TAG) $(ARGS) .
+	$(ENGINE) build --target backend --tag $(IMAGE_PREFIX)tokenway-backend:$(IMAGE_TAG) $(ARGS) .
 
 bench-backend: install
 	@$(BIN)/python -m benchmarks.backend $(ARGS)

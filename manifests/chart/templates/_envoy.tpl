@@ -1,0 +1,54 @@
+{{/* files/envoy.json has TLS and the key check on. This takes out those that were not asked for. */}}
+{{- define "tokenway.envoyConfig" -}}
+{{- $config := .Files.Get "files/envoy.json" | mustFromJson }}
+{{- $chain := first (first $config.staticResources.listeners).filterChains }}
+{{- if not .Values.envoy.tlsSecret }}
+{{- $_ := unset $chain "transportSocket" }}
+{{- end }}
+{{- if not .Values.envoy.apiKeysSecret }}
+{{- $manager := (first $chain.filters).typedConfig }}
+{{- $_ := set $manager "httpFilters" (rest $manager.httpFilters) }}
+{{- end }}
+{{- if .Values.ipv6 }}
+{{- range $config.staticResources.listeners }}
+{{- $_ := mergeOverwrite .address.socketAddress (dict "address" "::" "ipv4Compat" true) }}
+{{- end }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}
+
+{{- define "tokenway.envoyContainer" -}}
+name: envoy
+restartPolicy: Always  # a sidecar: it gets no SIGTERM until the picker has exited
+{{ include "tokenway.image" (list . .Values.envoy.image) }}
+command: [envoy]
+args:
+  - --config-path
+  - /etc/tokenway/envoy/envoy.yaml
+  - --concurrency
+  - {{ .Values.envoy.workers | quote }}
+  - --log-level
+  - warn
+  - --disable-hot-restart
+ports:
+  - {name: http, containerPort: 8080}
+  - {name: envoy-status, containerPort: 19001}
+readinessProbe:
+  httpGet: {path: /ready, port: 19001}
+  periodSeconds: 2
+  timeoutSeconds: 2
+livenessProbe:
+  tcpSocket: {port: 19001}
+  timeoutSeconds: 5
+  failureThreshold: 6
+resources: {{- toYaml .Values.envoy.resources | nindent 2 }}
+{{ include "tokenway.containerSecurity" . }}
+volumeMounts:
+  - {name: envoy, mountPath: /etc/tokenway/envoy, readOnly: true}
+  {{- if .Values.envoy.tlsSecret }}
+  - {name: tls, mountPath: /etc/tokenway/tls, readOnly: true}
+  {{- end }}
+  {{- if .Values.envoy.apiKeysSecret }}
+  - {name: api-keys, mountPath: /etc/tokenway/api-keys, readOnly: true}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,90 @@
+{{- if not .Values.pool.selector }}
+{{- $backend := .Values.backend }}
+{{- $simulated := eq $backend.device "simulated" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "tokenway.name" . }}-backend
+  labels: {{- include "tokenway.backendLabels" . | nindent 4 }}
+spec:
+  {{- if not (kindIs "invalid" $backend.replicas) }}
+  replicas: {{ $backend.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $backend.startupSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{- toYaml $backend.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels: {{- include "tokenway.backendLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tokenway.backendLabels" . | nindent 8 }}
+      {{- with $backend.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      automountServiceAccountToken: false
+      {{- $placement := deepCopy $backend }}
+      {{- if eq $backend.device "gpu" }}
+      {{- $gpuNodes := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" }}
+      {{- $_ := set $placement "tolerations" (append $backend.tolerations $gpuNodes) }}
+      {{- end }}
+      {{- include "tokenway.pod" (list . $placement) | nindent 6 }}
+      {{- include "tokenway.spread" (include "tokenway.backendLabels" .) | nindent 6 }}
+      containers:
+        - name: backend
+          {{- include "tokenway.image" (list . (ternary .Values.picker.image $backend.image $simulated)) | nindent 10 }}
+          {{- if $simulated }}
+          command: [tokenway, backend]
+          {{- end }}
+          args:
+            - {{ get (dict "cpu" "--device=cpu" "gpu" "--device=cuda" "simulated" "--simulated") $backend.device }}
+            - {{ printf "--model=%s" $backend.model | quote }}
+            - "--host={{ include "tokenway.host" . }}"
+            - --port={{ first .Values.pool.ports }}
+            - --drain-timeout={{ .Values.shutdown.drainSeconds }}s
+            {{- range $backend.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: HF_HOME, value: /var/cache/models}
+            {{- with $backend.hubTokenSecret }}
+            - name: HF_TOKEN
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
+            {{- end }}
+            {{- with $backend.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: {{ first .Values.pool.ports }}}
+          # Covers downloading and loading the model.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: {{ div $backend.startupSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # The server refuses new requests from SIGTERM on, so every picker must have heard by then.
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ .Values.shutdown.delaySeconds }}}
+          resources: {{- $backend.resources | default (get $backend.deviceResources $backend.device) | toYaml | nindent 12 }}
+          {{- include "tokenway.containerSecurity" . | nindent 10 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: models, mountPath: /var/cache/models}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if $backend.cacheClaim }}
+        - {name: models, persistentVolumeClaim: {claimName: {{ quote $backend.cacheClaim }}}}
+        {{- else }}
+        - {name: models, emptyDir: {}}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,14 @@
+{{- /* Combinations that the schema would refuse less clearly. */}}
+{{- if eq .Values.mode "gateway" }}
+{{- if not .Values.gateway.name }}
+{{- fail "mode=gateway needs gateway.name" }}
+{{- end }}
+{{- if or .Values.envoy.tlsSecret .Values.envoy.apiKeysSecret }}
+{{- fail "envoy.tlsSecret and envoy.apiKeysSecret protect nothing in mode=gateway: configure the Gateway" }}
+{{- end }}
+{{- else if .Values.gateway.name }}
+{{- fail "gateway.name needs mode=gateway" }}
+{{- end }}
+{{- if and (not .Values.pool.selector) (gt (len .Values.pool.ports) 1) }}
+{{- fail "several pool.ports need pool.selector: the backend listens on one" }}
+{{- end }}

@@ -1,0 +1,122 @@
+# standalone: an Envoy beside the picker takes the requests.
+# gateway: a Gateway takes them, and asks the picker through an InferencePool.
+mode: standalone
+
+pool:
+  # The labels of your own model servers, in this namespace. With any given, no backend is installed.
+  selector: {}
+  ports: [8000]
+  # A Secret whose entry "key" lets the picker read /v1/models, if your servers guard it.
+  apiKeySecret: ""
+  # [{name: batch, priority: -1}]. These need the InferencePool and InferenceObjective CRDs.
+  objectives: []
+  objectivesGroup: inference.networking.x-k8s.io
+  # Creates an InferencePool even with no Gateway and no objectives, for your own model rewrites.
+  create: false
+
+picker:
+  image: {repository: tokenway-picker, tag: "", pullPolicy: IfNotPresent}
+  replicas: 1
+  # Only the leader is ready. Without it, every replica routes.
+  leaderElection: false
+  # An EndpointPickerConfig, as a map or as text. With none, the default policy runs.
+  config: null
+  extraArgs: []
+  env: []
+  # The limit leaves room for the 512Mi of request bodies that the picker may hold.
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+envoy:
+  image: {repository: envoyproxy/envoy, tag: v1.40.2, pullPolicy: IfNotPresent}
+  workers: 2
+  # A kubernetes.io/tls Secret.
+  tlsSecret: ""
+  # A Secret whose entry "keys" has one API key a line.
+  apiKeysSecret: ""
+  service: {type: ClusterIP, port: 8080, annotations: {}}
+  resources:
+    requests: {cpu: 250m, memory: 128Mi}
+    limits: {memory: 1Gi}
+
+gateway:
+  name: ""
+  namespace: ""
+  sectionName: ""
+  hostnames: []
+  # istio, gke or other
+  provider: other
+  failureMode: FailOpen
+  timeoutSeconds: 3600
+
+backend:
+  # cpu, gpu or simulated. Simulated pods need no torch, and run the picker's image.
+  device: cpu
+  image: {repository: tokenway-backend, tag: "", pullPolicy: IfNotPresent}
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  # null leaves the count to an autoscaler.
+  replicas: 2
+  # A Secret whose entry "token" is a Hugging Face token.
+  hubTokenSecret: ""
+  # A PersistentVolumeClaim for downloaded models. With none, each new pod downloads its own.
+  cacheClaim: ""
+  startupSeconds: 1800
+  # With no spare GPU for a surge pod, use maxSurge 0 and maxUnavailable 1.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  extraArgs: []
+  env: []
+  # Replaces the figures for the device, below.
+  resources: {}
+  deviceResources:
+    # The server sizes its threads and KV cache from these limits.
+    cpu:
+      requests: {cpu: 500m, memory: 2Gi}
+      limits: {cpu: "2", memory: 3Gi}
+    gpu:
+      requests: {cpu: "2", memory: 8Gi}
+      limits: {memory: 32Gi, nvidia.com/gpu: 1}
+    simulated:
+      requests: {cpu: 100m, memory: 128Mi}
+      limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+shutdown:
+  # A terminating pod goes on taking requests for this long, while the news spreads.
+  delaySeconds: 5
+  # Open requests then get this long.
+  drainSeconds: 120
+
+metrics:
+  # The picker's /metrics asks for a Kubernetes token. This takes a ClusterRoleBinding.
+  auth: true
+  serviceMonitor: {enabled: false, interval: 15s, labels: {}}
+
+networkPolicy:
+  enabled: true
+  # Each is a list of NetworkPolicy peers.
+  # Who may send requests to Envoy. Empty: anyone.
+  clients: []
+  # Where the Gateway's proxies are. Empty: its namespace on Istio, otherwise anywhere.
+  gateways: []
+  # Who may scrape, the backend included. Empty: anyone, but only the picker and Envoy.
+  scrapers: []
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Listen on :: instead of 0.0.0.0.
+ipv6: false
+imagePullSecrets: []
+# Set this to null where the platform assigns user ids.
+podUser: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
