@@ -44,9 +44,14 @@ def _fail(message: str, status: int) -> None:
     sys.exit(status)
 
 
-def main() -> None:
+def picker_main() -> None:
+    """For the picker's image: upstream's charts pass flags, but no subcommand."""
+    main(["picker", *sys.argv[1:]])
+
+
+def main(arguments: list[str] | None = None) -> None:
     try:
-        tokenway.main(prog_name="tokenway", standalone_mode=False)
+        tokenway.main(arguments, prog_name="tokenway", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:

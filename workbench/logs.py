@@ -11,6 +11,7 @@ import click
 
 from workbench.options import option
 
+LEVELS = ("debug", "info", "warning", "error")
 _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 
 
@@ -44,19 +45,22 @@ class TextFormatter(logging.Formatter):
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
 
-def configure(level: str, log_format: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    # Libraries stay at warning: their debug output can hold request bodies.
-    for package in ("picker", "backend", "workbench"):
-        logging.getLogger(package).setLevel(level.upper())
+def configure(level: str | None, log_format: str | None) -> None:
+    """None leaves a setting as it is."""
+    if log_format:
+        handler = logging.StreamHandler()
+        handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+        logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    if level:
+        # Libraries stay at warning: their debug output can hold request bodies.
+        for package in ("picker", "backend", "workbench"):
+            logging.getLogger(package).setLevel(level.upper())
 
 
 def log_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds --log-level and --log-format, and applies them before the command runs."""
 
-    @option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+    @option("--log-level", type=click.Choice(LEVELS), default="info")
     @option("--log-format", type=click.Choice(["json", "text"]), default="json")
     @functools.wraps(command)
     def with_logs(log_level: str, log_format: str, **arguments: Any) -> None:

@@ -28,9 +28,20 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     return click.option(flag, *names, cls=_EnvironmentOption, envvar=variable, **settings)
 
 
-def switch(flag: str, *names: str, default: bool = False, help: str) -> Callable[[Command], Command]:
+def switch(
+    flag: str, *names: str, default: bool | None = False, **settings: Any
+) -> Callable[[Command], Command]:
     """A boolean flag, written bare or as --flag=false."""
-    return option(flag, *names, type=bool, is_flag=False, flag_value=True, default=default, help=help)
+    return option(flag, *names, type=bool, is_flag=False, flag_value=True, default=default, **settings)
+
+
+def stacked(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return apply
 
 
 class Duration(click.ParamType[float]):

@@ -10,8 +10,10 @@ from picker.extproc import wire_pb2 as wire
 from picker.extproc.reply_half import ReplyHalf
 from picker.extproc.request_half import RequestHalf
 from picker.extproc.uploads import UploadBudget
+from picker.payloads.reply import Usage
 from picker.routing.dispatch import Outcome
 from picker.routing.router import Router
+from picker.status.record import Finished
 from picker.status.traffic import TrafficMetrics
 
 log = logging.getLogger(__name__)
@@ -113,11 +115,23 @@ class Exchange:
         if dispatch is None or self._settled:
             return
         self._settled = True
-        now = self._clock()
-        usage = self._reply.reader.usage if self._reply else None
+        request, reply, now = self._request, self._reply, self._clock()
+        usage = (reply and reply.reader.usage) or Usage(None, None, None)
         self._router.finish(dispatch, outcome, usage, now)
-        status = self._reply.status if self._reply else None
-        self._metrics.finished(dispatch, outcome, usage, status, self._request.request_id, now)
+        status, reply_bytes = (reply.status, reply.body_bytes) if reply else (None, 0)
+        self._metrics.finished(
+            Finished(
+                request.request_id,
+                dispatch,
+                outcome,
+                status,
+                usage,
+                request.alias,
+                request.body_bytes,
+                reply_bytes,
+                now,
+            )
+        )
 
 
 @functools.cache

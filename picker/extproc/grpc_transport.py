@@ -7,6 +7,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from picker.extproc.exchange import Exchange, ProtocolError
+from picker.extproc.tls import Certificate
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,16 @@ def new_server(max_body_bytes: int) -> grpc.aio.Server:
             ("grpc.server.max_pending_requests_hard_limit", 40_000),
         ]
     )
+
+
+def credentials(certificate: Certificate) -> grpc.ServerCredentials:
+    def before_handshake() -> grpc.ServerCertificateConfiguration | None:
+        return (
+            grpc.ssl_server_certificate_configuration([certificate.pair]) if certificate.renewed() else None
+        )
+
+    first = grpc.ssl_server_certificate_configuration([certificate.pair])
+    return grpc.dynamic_ssl_server_credentials(first, before_handshake)  # type: ignore[arg-type]
 
 
 def add_processor(server: grpc.aio.Server, new_exchange: Callable[[], Exchange]) -> None:

@@ -41,7 +41,7 @@ class RequestHalf:
         self._body_ended = False
         self.request_id = ""
         self.body_bytes = 0
-        self.asked_model: str | None = None  # before any rewrite
+        self.alias: str | None = None
         self.diverted = False  # sent to a sidecar that passes it on to the booked endpoint
         self.dispatch: Dispatch | None = None
         self.restorer: ModelRestorer | None = None
@@ -157,10 +157,11 @@ class RequestHalf:
             raise RejectedError(400, "malformed_json", str(error)) from None
 
     def _apply_rewrite(self, payload: RequestPayload) -> tuple[RequestPayload, bytes | None]:
-        self.asked_model = payload.model
         if payload.model is None:
             return payload, None
-        rule = self._router.catalog.rewrite_for(payload.model)
+        catalog = self._router.catalog
+        self.alias = payload.model if payload.model in catalog.exact_rewrites else None
+        rule = catalog.rewrite_for(payload.model)
         target = (
             rule.draw(self._router.random)
             if rule

@@ -1,5 +1,6 @@
-"""The certificate of the ext-proc port."""
+"""The certificates that the picker serves."""
 
+import logging
 import ssl
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,24 +13,64 @@ from cryptography.x509.oid import NameOID
 
 from picker.errors import StartupError
 
+log = logging.getLogger(__name__)
+
 
 class KeyPair(NamedTuple):
     key_pem: bytes
     certificate_pem: bytes
 
 
-def read_key_pair(folder: Path) -> KeyPair:
-    """Reads a mounted kubernetes.io/tls Secret."""
-    key, certificate = folder / "tls.key", folder / "tls.crt"
+class Certificate:
+    """From a mounted kubernetes.io/tls Secret, or self-signed if there is no folder."""
+
+    def __init__(self, folder: Path | None, *, reload: bool) -> None:
+        self._watched = folder if reload else None
+        self.pair = self._last_read = _read_key_pair(folder) if folder else self_signed_key_pair()
+        if folder:
+            server_context(folder)
+
+    def renewed(self) -> bool:
+        """Looks for a new pair. One that is broken or half written leaves the old in force."""
+        if self._watched is None:
+            return False
+        try:
+            pair = _read_key_pair(self._watched)
+            if pair == self._last_read:
+                return False
+            self._last_read = pair
+            server_context(self._watched)
+        except StartupError as error:
+            log.warning("certificate not reloaded", extra={"error": str(error)})
+            return False
+        self.pair = pair
+        log.info("certificate reloaded")
+        return True
+
+
+def _read_key_pair(folder: Path) -> KeyPair:
     try:
-        pair = KeyPair(key.read_bytes(), certificate.read_bytes())
-        # grpcio would report a bad pair only as a failure to bind.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except ssl.SSLError:
-        raise StartupError(f"{certificate} and {key} are not a PEM certificate and its key") from None
+        return KeyPair((folder / "tls.key").read_bytes(), (folder / "tls.crt").read_bytes())
     except OSError as error:
         raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
-    return pair
+
+
+def server_context(folder: Path, client_ca: Path | None = None) -> ssl.SSLContext:
+    """Also how a pair is checked: grpcio would report a bad one only as a failure to bind."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key", password="")
+    except OSError:
+        raise StartupError(
+            f"{folder} does not hold a PEM certificate and its key as tls.crt and tls.key"
+        ) from None
+    if client_ca:
+        context.verify_mode = ssl.CERT_REQUIRED
+        try:
+            context.load_verify_locations(client_ca)
+        except OSError:
+            raise StartupError(f"{client_ca} is not a file of PEM certificates") from None
+    return context
 
 
 def self_signed_key_pair() -> KeyPair:

@@ -20,10 +20,20 @@ SWEEP_INTERVAL_SECONDS = 0.1
 class Router:
     """Synchronous, so that no other request can come between a pick and its booking."""
 
-    def __init__(self, pool: Pool, policy: Policy, random: Random, *, filter_by_model: bool = True) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        policy: Policy,
+        random: Random,
+        *,
+        catalog: Catalog | None = None,
+        filter_by_model: bool = True,
+        honour_subset: bool = True,
+    ) -> None:
         self.pool = pool
         self.policy = policy  # may be replaced at any time: open requests keep the one that picked them
-        self.catalog = Catalog()
+        self.catalog = catalog or Catalog()
+        self._honour_subset = honour_subset
         self.random = random
         self._filter_by_model = filter_by_model
         self._sizes = DemandEstimator()
@@ -83,7 +93,7 @@ class Router:
         endpoints = self.pool.ready
         if not endpoints:
             raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")
-        if subset is not None:
+        if subset is not None and self._honour_subset:
             endpoints = eligibility.in_subset(endpoints, subset)
         if payload.model and self._filter_by_model:
             serving = eligibility.serving(endpoints, payload.model)

@@ -5,10 +5,11 @@ import logging
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from picker.errors import RejectedError
-from picker.payloads.reply import Usage
 from picker.payloads.request import Api
 from picker.routing.dispatch import Dispatch, Outcome
 from picker.routing.policy import Latency
+from picker.status.record import Finished
+from picker.status.upstream import UpstreamRequestMetrics
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class TrafficMetrics:
             return Histogram(f"tokenway_{name}", text, ["model"], registry=registry, buckets=buckets)
 
         self._models: set[str] = set()
+        self._upstream = UpstreamRequestMetrics(registry)
         self._requests = counter("requests", "Routed requests that ended.", "model", "api", "outcome")
         self._rejected = counter("requests_rejected", "Requests that the picker answered itself.", "reason")
         self._prompt = counter("prompt_tokens", "Prompt tokens of completed requests.", "model")
@@ -40,42 +42,34 @@ class TrafficMetrics:
 
     def rejected(self, error: RejectedError, request_id: str) -> None:
         self._rejected.labels(error.code).inc()
+        self._upstream.rejected(error, _OTHER_MODELS)
         log.info(
             "request rejected", extra={"request_id": request_id, "status": error.status, "reason": error.code}
         )
 
-    def finished(
-        self,
-        dispatch: Dispatch,
-        outcome: Outcome,
-        usage: Usage | None,
-        status: int | None,
-        request_id: str,
-        now: float,
-    ) -> None:
+    def finished(self, request: Finished) -> None:
+        dispatch, outcome = request.dispatch, request.outcome
         model = self._model_label(dispatch, outcome)
         self._requests.labels(model, dispatch.demand.api.value, outcome.value).inc()
-        usage = usage or Usage(None, None, None)
-        prompt_tokens = usage.prompt_tokens or dispatch.demand.prompt_tokens
-        output_tokens = usage.output_tokens or dispatch.seen_tokens
+        self._upstream.finished(request, model)
         if outcome is Outcome.COMPLETED and dispatch.demand.api is not Api.OTHER:
-            self._prompt.labels(model).inc(prompt_tokens)
-            self._cached.labels(model).inc(usage.cached_tokens or 0)
+            self._prompt.labels(model).inc(request.prompt_tokens)
+            self._cached.labels(model).inc(request.usage.cached_tokens or 0)
             self._expected.labels(model).inc(dispatch.cached_tokens)
-            self._output.labels(model).inc(output_tokens)
-            self._observe_latency(model, dispatch.latency(usage, now))
+            self._output.labels(model).inc(request.output_tokens)
+            self._observe_latency(model, dispatch.latency(request.usage, request.at))
         level = logging.WARNING if outcome is Outcome.SERVER_ERROR else logging.DEBUG
         if log.isEnabledFor(level):
             fields = {
-                "request_id": request_id,
+                "request_id": request.request_id,
                 "endpoint": dispatch.endpoint.address,
                 "model": model,
                 "outcome": outcome.value,
-                "status": status,
-                "prompt_tokens": prompt_tokens,
+                "status": request.status,
+                "prompt_tokens": request.prompt_tokens,
                 "expected_cached_tokens": dispatch.cached_tokens,
-                "output_tokens": output_tokens,
-                "seconds": round(now - dispatch.dispatched_at, 4),
+                "output_tokens": request.output_tokens,
+                "seconds": round(request.seconds, 4),
             }
             log.log(level, "request ended", extra=fields)
 

@@ -1,0 +1,58 @@
+"""Everything that the picker is told at start."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from picker.latency.features import FeatureSet
+from picker.listeners import ListenSettings
+from picker.load.ledger import LeaseLimits
+from picker.pool.discovery import Discovery
+from picker.routing.catalog import Catalog
+from picker.routing.config.loader import PickerConfig
+from picker.status.web import Guard
+
+# Runs until cancelled, and calls back whenever this replica gains or loses the lead.
+Election = Callable[[Callable[[bool], None]], Coroutine[Any, Any, None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """Where the picker runs: on a list of endpoints, or in a cluster."""
+
+    discovery: Discovery
+    catalog: Catalog
+    pool_name: str
+    election: Election | None = None
+    metrics_guard: Guard | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingSettings:
+    policy_name: str  # used when there is no config
+    config: PickerConfig | None
+    config_file: Path | None  # watched
+    filter_by_model: bool
+    honour_subset: bool
+    predictor_features: FeatureSet | None  # None turns the latency predictor off
+
+
+@dataclass(frozen=True, slots=True)
+class ScrapeFlags:
+    interval_seconds: float | None  # None leaves it to the policy
+    stale_after_seconds: float
+    api_key: str | None
+    pod_metrics: Mapping[str, Any]  # fields of PodMetricsSettings, which win over the config's
+
+
+@dataclass(frozen=True, slots=True)
+class PickerSettings:
+    listeners: ListenSettings
+    routing: RoutingSettings
+    scraping: ScrapeFlags
+    leases: LeaseLimits
+    max_body_bytes: int
+    max_buffered_bytes: int
+    drain_delay_seconds: float
+    drain_seconds: float
