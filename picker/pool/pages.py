@@ -24,7 +24,7 @@ def read_metrics(
 ) -> PodReport | None:
     """None if the page has none of our figures. Unless `engine` is a key of `engines`, each is tried."""
     page = b"".join((b"\n", page, b"\n"))
-    for candidate in (engines[engine],) if engine in engines else engines.values():
+    for candidate in (engines[engine],) if engine and engine in engines else engines.values():
         if (report := _read_report(page, candidate)) != _NO_FIGURES:
             return report
     return None

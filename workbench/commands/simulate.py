@@ -18,6 +18,7 @@ from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import at_rate, mean_rate
 
 if TYPE_CHECKING:
+    from picker.routing.config.loader import PickerConfig
     from workbench.simulator.experiment import Finding, OnProgress
 
 _DEFAULT_POLICIES = (DEFAULT_POLICY, "lmetric", "llm-d", "sglang", "round-robin")
@@ -54,6 +55,13 @@ class _Separated(click.ParamType[tuple[Any, ...]]):
     show_default=", ".join(_DEFAULT_POLICIES),
     help=f"Repeat it to compare: {', '.join(POLICIES)}, or all.",
 )
+@option(
+    "--config-file",
+    "config_files",
+    type=click.Path(path_type=Path, readable=False),
+    multiple=True,
+    help=f"An EndpointPickerConfig to compare, with {DEFAULT_POLICY} unless --policy is given. Repeatable.",
+)
 @switch("--capacity", help="Find the highest rate with 90% of requests on target.")
 @option(
     "--pod-speeds",
@@ -77,6 +85,7 @@ def command(
     trace: str,
     pods: int,
     policies: tuple[tuple[str, ...], ...],
+    config_files: tuple[Path, ...],
     capacity: bool,
     pod_speeds: tuple[float, ...],
     pod_kv_tokens: tuple[int, ...],
@@ -85,16 +94,20 @@ def command(
     jobs: int,
     workload: WorkloadOptions,
 ) -> None:
-    from workbench.simulator.experiment import Experiment, compare
+    from workbench.simulator.experiment import Experiment, UnroutableError, compare
 
     if capacity and workload.rate:
         raise click.UsageError("--capacity searches for the rate, so leave out --rate")
     specs = _specs(pods, pod_speeds, pod_kv_tokens, step_noise)
+    configs = _configs(config_files)
     runs = _runs(trace, workload, seeds, specs)
-    names = _policy_names([name for group in policies for name in group])
+    names = _policy_names([name for group in policies for name in group], list(configs))
     replays = None if capacity else len(names) * sum(len(run.requests) for run in runs)
     with _progress_bar(replays, len(names)) as on_progress:
-        findings = compare(Experiment(runs, specs, capacity), names, jobs, on_progress)
+        try:
+            findings = compare(Experiment(runs, specs, capacity, configs), names, jobs, on_progress)
+        except UnroutableError as error:
+            raise click.ClickException(str(error)) from None
     rate = None if capacity else mean_rate(runs[0].requests)
     settings = {
         "workload": trace,
@@ -133,8 +146,26 @@ def _runs(trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[Pod
     return runs
 
 
-def _policy_names(asked: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(POLICIES if "all" in asked else asked or _DEFAULT_POLICIES))
+def _configs(paths: Sequence[Path]) -> "dict[str, PickerConfig]":
+    """By the file's name, or by its whole path where the name is taken."""
+    from picker.routing.config.loader import ConfigError, read_config
+
+    configs: dict[str, PickerConfig] = {}
+    for path in dict.fromkeys(paths):
+        try:
+            config = read_config(path)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from None
+        unpredicted = ["no predictor is simulated, so its latency plugins run without predictions"]
+        for warning in (*config.warnings, *unpredicted * config.replaces_slo_routing):
+            click.echo(f"warning: {path}: {warning}", err=True)
+        configs[str(path.absolute()) if path.name in (*configs, *POLICIES) else path.name] = config
+    return configs
+
+
+def _policy_names(asked: Sequence[str], configs: Sequence[str]) -> list[str]:
+    defaults = (DEFAULT_POLICY,) if configs else _DEFAULT_POLICIES
+    return [*dict.fromkeys(POLICIES if "all" in asked else asked or defaults), *configs]
 
 
 @contextmanager

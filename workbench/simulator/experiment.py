@@ -5,18 +5,25 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from picker.errors import RejectedError
+from picker.routing.config.loader import PickerConfig
 from picker.routing.policies import POLICIES
+from picker.routing.policy import Policy
 from workbench.results import Result
 from workbench.simulator.capacity import Capacity, Run, find_capacity
 from workbench.simulator.pod import PodSpec
 from workbench.simulator.replay import replay
 
 _POLL_SECONDS = 0.1
+
+
+class UnroutableError(Exception):
+    """A config's filters refuse simulated traffic."""
 
 
 class Finding(NamedTuple):
@@ -29,9 +36,17 @@ class Experiment:
     runs: Sequence[Run]
     specs: Sequence[PodSpec]
     search_capacity: bool
+    configs: Mapping[str, PickerConfig] = field(default_factory=dict)  # more policies, by name
 
     def run(self, policy: str, on_request: Callable[[], object]) -> Finding:
-        new_policy = POLICIES[policy]
+        new_policy = self.configs[policy].new_policy if policy in self.configs else POLICIES[policy]
+        try:
+            return self._run(new_policy, on_request)
+        except RejectedError as error:
+            note = "Simulated pods have no labels, and simulated requests no headers."
+            raise UnroutableError(f"{policy}: {error} {note}") from None
+
+    def _run(self, new_policy: Callable[[], Policy], on_request: Callable[[], object]) -> Finding:
         if self.search_capacity:
             capacity = find_capacity(self.runs, self.specs, new_policy, on_request=on_request)
             return Finding(capacity.results, capacity)

@@ -1,4 +1,4 @@
-"""Typed access to one mapping of the file. It remembers what was read, so nothing is passed over in silence."""
+"""Typed access to one mapping of the file. It remembers what was read, so that the rest can be reported."""
 
 import math
 import re

@@ -38,7 +38,7 @@ def _built_in(parameters: Fields, shared: Shared) -> Plugin:
 def _inert(because: str) -> Builder:
     def build(parameters: Fields, shared: Shared) -> Plugin:
         parameters.warn(f"has no effect: {because}")
-        parameters.ignore(*parameters.names(), because="the plugin has none")
+        parameters.ignore(*parameters.names(), because="its plugin does nothing here")
         return Plugin()
 
     return build
@@ -117,7 +117,8 @@ SINGLETONS = ("metrics-data-source", "core-metrics-extractor", "predicted-latenc
 
 INSTEAD: dict[str, str] = {
     **_each(
-        "prefill and decode are not split here; use single-profile-handler with one profile that has decode-filter",
+        "prefill and decode are not split here; "
+        "use single-profile-handler with one profile that has decode-filter",
         "disagg-profile-handler pd-profile-handler prefix-based-pd-decider always-disagg-pd-decider "
         "always-disagg-multimodal-decider disagg-headers-handler prefill-header-handler",
     ),
@@ -130,12 +131,14 @@ INSTEAD: dict[str, str] = {
     **_each("gRPC bodies are not read; use openai-parser and an HTTP API", "vllmgrpc-parser vertexai-parser"),
     **_each(
         "use label-selector-filter, or a scorer of your own",
-        "endpoint-attribute-scorer endpoint-attribute-filter topology-affinity-scorer topology-affinity-filter "
-        "topology-extractor header-label-affinity-scorer disaggregatedset-rollout-screener",
+        "endpoint-attribute-scorer endpoint-attribute-filter topology-affinity-scorer "
+        "topology-affinity-filter topology-extractor header-label-affinity-scorer "
+        "disaggregatedset-rollout-screener",
     ),
     **_each(
         "use prefix-cache-scorer",
-        "mm-embeddings-cache-scorer mm-embeddings-cache-producer burst-prefix-cache-producer p2p-source-producer",
+        "mm-embeddings-cache-scorer mm-embeddings-cache-producer burst-prefix-cache-producer "
+        "p2p-source-producer",
     ),
     **_each("use metrics-data-source and kv-cache-utilization-scorer", "dcgm-data-source dcgm-extractor"),
 }
