@@ -6,6 +6,7 @@ import json
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlencode
@@ -48,6 +49,22 @@ class _Call(NamedTuple):
 
     def error(self, status: int | None, cause: str) -> ApiError:
         return ApiError(self.verb, self.resource, status, cause)
+
+
+class _Line:
+    """Hangs up a watch's connection, even one that opens after the watch was given up."""
+
+    def __init__(self) -> None:
+        self._response: Future[BaseHTTPResponse] = Future()
+
+    def hold(self, response: BaseHTTPResponse) -> BaseHTTPResponse:
+        self._response.set_result(response)
+        return response
+
+    def close(self) -> None:
+        self._response.add_done_callback(
+            lambda opened: threading.Thread(target=_hang_up, args=[opened.result()], daemon=True).start()
+        )
 
 
 def connect() -> "Cluster":
@@ -107,15 +124,13 @@ class Cluster:
         }
         path = f"{resource.path()}?{urlencode(query)}"
         call = _Call("watch", resource, path, read_seconds=seconds + _TIMEOUT_SECONDS)
-        try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
-                response = await self._attempt(call, lambda: self._open(call))
-        except TimeoutError:
-            raise call.error(None, "timed out") from None
-        try:
+        with contextlib.closing(_Line()) as line:
+            try:
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
+                    response = await self._attempt(call, lambda: line.hold(self._open(call)))
+            except TimeoutError:
+                raise call.error(None, "timed out") from None
             yield self._changes(call, response)
-        finally:
-            threading.Thread(target=_hang_up, args=[response], daemon=True).start()
 
     async def _changes(self, call: _Call, response: BaseHTTPResponse) -> AsyncIterator[Change]:
         unfinished = b""

@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 
+from tests.cluster.api_proxy import ApiProxy
 from tests.cluster.control_plane import PROGRAMS, ControlPlane
+from tests.cluster.tenant import Tenant
 from workbench.processes import Processes
 
 
@@ -16,6 +18,19 @@ def cluster(tmp_path_factory):
         control_plane.start()
         yield control_plane
         processes.stop(grace_seconds=0)
+
+
+@pytest.fixture
+async def tenant(cluster, monkeypatch):
+    tenant = Tenant(cluster, monkeypatch)
+    yield tenant
+    await tenant.close()
+
+
+@pytest.fixture
+async def proxy(cluster):
+    async with ApiProxy(cluster) as proxy:
+        yield proxy
 
 
 @pytest.fixture(autouse=True)
