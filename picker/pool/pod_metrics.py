@@ -14,7 +14,7 @@ class PodMetricsSettings:
     scheme: str = "http"
     path: str | None = None  # None tries the usual ones
     port: int | None = None  # None is the endpoint's own
-    interval_seconds: float | None = None  # wins over ScrapeSettings.interval_seconds
+    interval_seconds: float | None = None  # reaches the scraper as the policy's, which a flag can override
     verify: bool = False
     ca_file: str | None = None
     client_cert_file: str | None = None

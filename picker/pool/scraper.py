@@ -76,7 +76,6 @@ class Scraper:
     def _adopt(self, settings: ScrapeSettings) -> None:
         self._tls = settings.pod_metrics.tls_context()
         self._settings = settings
-        self._interval_seconds = settings.pod_metrics.interval_seconds or settings.interval_seconds
         self._headers = {"authorization": f"Bearer {settings.api_key}"} if settings.api_key else None
 
     async def _watch(self, endpoint: Endpoint) -> None:
@@ -113,7 +112,7 @@ class Scraper:
                     )
             # A pod that is up but has no metrics is asked less often.
             slow = failures > len(METRICS_PATHS) and endpoint.reachable
-            await asyncio.sleep(max(self._interval_seconds, _RETRY_SECONDS if slow else 0))
+            await asyncio.sleep(max(self._settings.interval_seconds, _RETRY_SECONDS if slow else 0))
             if slow and len(paths) == 1:
                 paths = deque(known_paths)
 
@@ -126,7 +125,7 @@ class Scraper:
             self._unasked.discard(endpoint)
             due = time.monotonic() + _LIST_MODELS_SECONDS
             was_down = not endpoint.reachable
-            await asyncio.sleep(self._interval_seconds if was_down else _RETRY_SECONDS)
+            await asyncio.sleep(self._settings.interval_seconds if was_down else _RETRY_SECONDS)
             # Ask early after a restart, or when a request names a model that may be newly loaded.
             while (
                 not was_down and time.monotonic() < due and misses == self._pool.unknown_model_requests_total

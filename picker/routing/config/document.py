@@ -1,6 +1,7 @@
 """From a file's bytes to a tree of YAML nodes, which unlike values know their line."""
 
 import json
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -9,6 +10,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 MAX_FILE_BYTES = 1 << 20  # as much as a ConfigMap holds
 _MERGE_KEY = "<<"
+_SPACE_INDENT = re.compile(r"^\t*( +)[^\s#]", re.MULTILINE)
 
 
 class ConfigError(Exception):
@@ -69,8 +71,13 @@ def _decode(data: bytes) -> str:
     # A stray byte is harmless in a comment, and elsewhere it is reported with its line.
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = text.replace("\ufeff", "").replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
-    # PyYAML refuses tabs even where JSON allows them.
-    return text.expandtabs(2)
+    return text.expandtabs(_tab_width(text))  # PyYAML refuses tabs even where JSON allows them
+
+
+def _tab_width(text: str) -> int:
+    """Editors write a tab wherever one fits, so it is wider than any run of spaces that they left."""
+    widest = max(map(len, _SPACE_INDENT.findall(text)), default=0)
+    return next((width for width in (2, 4) if width > widest), 8)
 
 
 def _compose(text: str) -> list[Node]:

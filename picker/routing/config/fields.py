@@ -13,6 +13,7 @@ from picker.routing.config.document import ConfigError, did_you_mean, entries, i
 _LARGEST = 1e18
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _DURATION_PART = re.compile(rf"(\d{{1,12}}(?:\.\d{{1,12}})?)({'|'.join(_SECONDS)})")
 
 
@@ -156,7 +157,7 @@ class Fields:
         if not isinstance(node, ScalarNode):
             raise self.error("must be a single value", key)
         text = str(node.value).strip()
-        if not text.isprintable():
+        if _UNPRINTABLE.search(text):
             raise self.error(f"has a character that cannot be printed: {quote(text)}", key)
         return text
 

@@ -50,12 +50,13 @@ def test_defaults_fill_in_the_profile_its_picker_and_the_handler():
         YAML.encode("cp1252"),
         YAML.replace("\n", "\r\n").encode(),
         YAML.replace("  ", "\t").encode(),
+        YAML.replace("    ", "\t").encode(),
         f"---\n{YAML}---\n".encode(),
         YAML.replace("weight: 2", "<<: {weight: '2.0'}").encode(),
         JSON,
         json.dumps(json.loads(JSON), indent="\t").encode(),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_files_as_people_save_them(data):
     assert load_config(data).outline == load_config(YAML.encode()).outline

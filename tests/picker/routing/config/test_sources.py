@@ -58,7 +58,8 @@ async def expect_waiting(port, labels, *stages):
         await scraper.close()
 
 
-def test_plugins_with_no_parameters_change_nothing():
+def test_only_stated_parameters_change_the_settings():
+    assert load(plugin("metrics-data-source", interval="1m1.5s")).new_policy().scrape_interval_seconds == 61.5
     assert load("metrics-data-source", "core-metrics-extractor").pod_metrics == PodMetricsSettings()
 
 
