@@ -104,7 +104,7 @@ class Picker:
         if self._slo:
             work.append(Trainer(self._slo.predictor).run())
         if config_file := self._settings.routing.config_file:
-            work.append(watch_config(config_file, self._apply_config))
+            work.append(watch_config(config_file, self._apply_config, self._settings.routing.config))
         return work
 
     async def _follow_leadership(self) -> None:
