@@ -73,7 +73,7 @@ def connect() -> "Cluster":
 
 
 class Cluster:
-    """Every call raises ApiError, and can be cancelled at once."""
+    """A call raises ApiError when it fails, and can be cancelled at once."""
 
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
@@ -87,6 +87,15 @@ class Cluster:
 
     async def update(self, resource: Resource, body: Json) -> Json:
         return await self._fetch(_Call("update", resource, resource.path(body["metadata"]["name"]), body))
+
+    async def is_ready(self) -> bool:
+        """False too when it will not say."""
+        call = _Call("get", Resource("", "v1", "/readyz"), "/readyz")
+        try:
+            await self._attempt(call, lambda: self._open(call).read())
+        except ApiError:
+            return False
+        return True
 
     async def serves(self, resource: Resource) -> bool:
         """Whether its CRD is installed. A list cannot tell, as RBAC is checked before the path."""

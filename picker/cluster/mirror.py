@@ -26,6 +26,7 @@ T = TypeVar("T", bound=Object)
 
 _MIN_PAUSE_SECONDS = 0.1
 _MAX_PAUSE_SECONDS = 3.0
+_MAX_DOUBTED_REFUSALS = 10  # some clusters never tell a pod that they are ready
 
 
 class Mirror(Generic[T]):
@@ -48,17 +49,19 @@ class Mirror(Generic[T]):
 
     async def load(self) -> None:
         """Lists once, waiting for the API server. Raises StartupError for what waiting will not mend."""
-        pause = _MIN_PAUSE_SECONDS
+        pause, refusals, server_ready = _MIN_PAUSE_SECONDS, 0, False
         while True:
             try:
-                if version := await self._list():
-                    async with self._cluster.watch(self.resource, self._selectors, version, seconds=1):
-                        pass  # to learn now whether watching is allowed
-                return
+                return await self._list_and_try_watch()
             except ApiError as error:
-                if error.forbidden or error.status == HTTPStatus.BAD_REQUEST:
+                # An API server that is starting forbids everything until it has read its roles.
+                refusals = refusals + 1 if error.forbidden else 0
+                is_final = error.forbidden and (server_ready or refusals > _MAX_DOUBTED_REFUSALS)
+                if is_final or error.status == HTTPStatus.BAD_REQUEST:
                     raise StartupError(str(error)) from None
-                self._failures.failed(error)
+                server_ready = error.forbidden and await self._cluster.is_ready()
+                if not server_ready:
+                    self._failures.failed(error)
             pause = await self._back_off(pause)
 
     async def follow(self, on_change: Callable[[], None]) -> None:
@@ -76,6 +79,11 @@ class Mirror(Generic[T]):
                 pause = _MIN_PAUSE_SECONDS
             if lasted < self._resync_seconds:
                 pause = await self._back_off(pause)
+
+    async def _list_and_try_watch(self) -> None:
+        if version := await self._list():
+            async with self._cluster.watch(self.resource, self._selectors, version, seconds=1):
+                pass  # to learn now whether watching is allowed
 
     async def _list_and_watch(self, on_change: Callable[[], None]) -> None:
         version = await self._list()

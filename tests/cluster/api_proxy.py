@@ -13,7 +13,7 @@ _TOO_OLD = {"kind": "Status", "code": 410, "reason": "Expired", "message": "too 
 
 
 class ApiProxy:
-    """`fault` is None, "dropped", "silent", "410 event", "410 status", or "hung" for every call."""
+    """`fault` is "dropped", "silent", "410 event" or "410 status"; or for all calls "hung" or "starting"."""
 
     def __init__(self, cluster):
         self.fault = None
@@ -47,6 +47,8 @@ class ApiProxy:
         self.calls.append(request.path)
         if self.fault == "hung":
             await asyncio.Event().wait()
+        if self.fault == "starting":
+            return web.json_response({"message": "no role has been read yet"}, status=403)
         if "watch" not in request.query:
             async with self._forward(request, await request.read()) as reply:
                 return web.Response(status=reply.status, body=await reply.read())

@@ -127,6 +127,16 @@ async def test_missing_rbac_stops_the_start(tenant, rules, missing):
         await by_pool(tenant.connect(), Catalog()).first()
 
 
+async def test_refusals_of_an_api_server_that_is_starting_are_not_believed(tenant, proxy):
+    await tenant.grant(PODS)
+    proxy.spoil("starting")
+    first = tenant.start(by_selector(tenant.connect(url=proxy.url)).first())
+    await eventually(lambda: proxy.calls.count("/readyz") > 1)
+    proxy.spoil(None)
+    await eventually(first.done)
+    assert first.result() == []
+
+
 @pytest.mark.parametrize("group", [OLD_GROUP, NEW_GROUP])
 async def test_a_role_for_one_group_is_enough(tenant, group):
     await tenant.grant(PODS, POOLS, catalog_rule(group))
