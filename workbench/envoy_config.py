@@ -1,5 +1,6 @@
 """The Envoy configuration that puts the picker in the request path."""
 
+import json
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import PurePosixPath
@@ -17,6 +18,7 @@ from envoy_data_plane.envoy.extensions.filters.http.router import v3 as router
 from envoy_data_plane.envoy.extensions.filters.network.http_connection_manager import v3 as http
 from envoy_data_plane.envoy.extensions.transport_sockets.tls import v3 as tls
 from envoy_data_plane.envoy.extensions.upstreams.http import v3 as upstreams
+from envoy_data_plane.envoy.type.matcher import v3 as matcher
 from envoy_data_plane.envoy.type.metadata import v3 as metadata
 from envoy_data_plane.google.protobuf import Any as Packed
 
@@ -33,7 +35,7 @@ _POD_IDLE_LIMIT = timedelta(seconds=4)
 _CERTIFICATE = "listener"
 
 # Envoy's own API key filter wants the keys inline, which would put them in a ConfigMap and need a restart
-# for each change. Envoy lets a request through when a script fails, hence the pcall.
+# for each change. Envoy carries on when a script fails, so this only vouches, and a route refuses the rest.
 _KEY_CHECK = """\
 local keys, read_at = {}, nil
 
@@ -50,13 +52,10 @@ end
 function envoy_on_request(request)
   local headers = request:headers()
   local bearer = (headers:get("authorization") or ""):match("^[Bb]earer +(%S+)$")
-  local ok, result = pcall(known, bearer or headers:get("x-api-key") or "")
-  if ok and result then return end
-  if not ok then request:logErr("cannot read the API keys: " .. tostring(result)) end
-  request:respond(
-    {[":status"] = "401", ["content-type"] = "application/json", ["www-authenticate"] = "Bearer"},
-    '{"error": {"message": "Missing or unknown API key.", "type": "invalid_request_error", ' ..
-    '"param": null, "code": "invalid_api_key"}}')
+  if known(bearer or headers:get("x-api-key") or "") then
+    request:streamInfo():dynamicMetadata():set("tokenway.keys", "known", true)
+    request:clearRouteCache()
+  end
 end
 """
 
@@ -110,6 +109,7 @@ def _listener(gateway: Gateway) -> listener.Listener:
         # A mesh sidecar further on might obey it, and ext-proc may not touch x-envoy-* headers.
         request_headers_to_remove=["x-envoy-original-dst-host"],
     )
+    routes = [_refusal(), to_pods] if gateway.api_keys_file else [to_pods]
     manager = http.HttpConnectionManager(
         stat_prefix=STAT_PREFIX,
         use_remote_address=True,  # Envoy then drops a client's retry and timeout headers
@@ -118,7 +118,7 @@ def _listener(gateway: Gateway) -> listener.Listener:
         request_timeout=_UPLOAD_LIMIT,
         upgrade_configs=[http.HttpConnectionManagerUpgradeConfig(upgrade_type="websocket")],
         route_config=route.RouteConfiguration(
-            virtual_hosts=[route.VirtualHost(name="all", domains=["*"], routes=[to_pods])]
+            virtual_hosts=[route.VirtualHost(name="all", domains=["*"], routes=routes)]
         ),
         http_filters=[
             # First, so that the picker never buffers a stranger's upload.
@@ -179,6 +179,32 @@ def _key_check(keys_file: PurePosixPath) -> http.HttpFilter:
     script = core.DataSource(inline_string=_KEY_CHECK.replace("KEYS_FILE", str(keys_file)))
     return http.HttpFilter(
         name="envoy.filters.http.lua", typed_config=Packed.pack(lua.Lua(default_source_code=script))
+    )
+
+
+def _refusal() -> route.Route:
+    not_vouched_for = matcher.MetadataMatcher(
+        filter="tokenway.keys",
+        path=[matcher.MetadataMatcherPathSegment(key="known")],
+        value=matcher.ValueMatcher(bool_match=True),
+        invert=True,
+    )
+    error = {"message": "Missing or unknown API key.", "type": "invalid_request_error", "param": None}
+    body = core.DataSource(inline_string=json.dumps({"error": error | {"code": "invalid_api_key"}}))
+    reply_headers = {"content-type": "application/json", "www-authenticate": "Bearer"}
+    return route.Route(
+        match=route.RouteMatch(prefix="/", dynamic_metadata=[not_vouched_for]),
+        direct_response=route.DirectResponseAction(status=401, body=body),
+        response_headers_to_add=[
+            core.HeaderValueOption(
+                header=core.HeaderValue(key=name, value=value),
+                append_action=core.HeaderValueOptionHeaderAppendAction.OVERWRITE_IF_EXISTS_OR_ADD,
+            )
+            for name, value in reply_headers.items()
+        ],
+        typed_per_filter_config={
+            "envoy.filters.http.ext_proc": Packed.pack(ext_proc.ExtProcPerRoute(disabled=True))
+        },
     )
 
 

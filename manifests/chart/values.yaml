@@ -17,7 +17,7 @@ pool:
 picker:
   image: {repository: tokenway-picker, tag: "", pullPolicy: IfNotPresent}
   replicas: 1
-  # Only the leader is ready. Without it, every replica routes.
+  # Behind a Gateway, only the leader is ready. Without it, every replica routes.
   leaderElection: false
   # An EndpointPickerConfig, as a map or as text. With none, the default policy runs.
   config: null

@@ -1,4 +1,5 @@
-{{/* files/envoy.json has TLS and the key check on. This takes out those that were not asked for. */}}
+{{/* files/envoy.json has TLS and the key check on. This takes out those that were not asked for.
+The key check is the first filter and the first route. */}}
 {{- define "tokenway.envoyConfig" -}}
 {{- $config := .Files.Get "files/envoy.json" | mustFromJson }}
 {{- $chain := first (first $config.staticResources.listeners).filterChains }}
@@ -8,6 +9,8 @@
 {{- if not .Values.envoy.apiKeysSecret }}
 {{- $manager := (first $chain.filters).typedConfig }}
 {{- $_ := set $manager "httpFilters" (rest $manager.httpFilters) }}
+{{- $host := first $manager.routeConfig.virtualHosts }}
+{{- $_ := set $host "routes" (rest $host.routes) }}
 {{- end }}
 {{- if .Values.ipv6 }}
 {{- range $config.staticResources.listeners }}

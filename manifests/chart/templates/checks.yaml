@@ -8,6 +8,8 @@
 {{- end }}
 {{- else if .Values.gateway.name }}
 {{- fail "gateway.name needs mode=gateway" }}
+{{- else if .Values.picker.leaderElection }}
+{{- fail "picker.leaderElection needs mode=gateway: no Envoy would be ready while a leader's drains" }}
 {{- end }}
 {{- if and (not .Values.pool.selector) (gt (len .Values.pool.ports) 1) }}
 {{- fail "several pool.ports need pool.selector: the backend listens on one" }}

@@ -55,7 +55,13 @@ spec:
             {{- end }}
             - --secure-serving={{ not $standalone }}
             - --metrics-endpoint-auth={{ .Values.metrics.auth }}
-            - --drain-timeout={{ $shutdown.drainSeconds }}s
+            {{- if $standalone }}
+            - --drain-timeout=0s  # the preStop hook has drained the pod
+            - --drain-delay=0s
+            {{- else }}
+            - --drain-timeout={{ add $shutdown.delaySeconds $shutdown.drainSeconds }}s
+            - --drain-delay={{ $shutdown.delaySeconds }}s
+            {{- end }}
             {{- if .Values.picker.leaderElection }}
             - --ha-enable-leader-election
             {{- end }}
@@ -95,14 +101,12 @@ spec:
             grpc: {port: 9003, service: liveness}
             timeoutSeconds: 5
             failureThreshold: 6
+          {{- if $standalone }}
           lifecycle:
             preStop:
-              {{- if $standalone }}
               exec:
                 command: [python, -m, workbench.envoy_drain, "127.0.0.1:19000", "{{ $shutdown.delaySeconds }}", "{{ $shutdown.drainSeconds }}"]
-              {{- else }}
-              sleep: {seconds: {{ $shutdown.delaySeconds }}}
-              {{- end }}
+          {{- end }}
           resources: {{- toYaml .Values.picker.resources | nindent 12 }}
           {{- include "tokenway.containerSecurity" . | nindent 10 }}
           volumeMounts:

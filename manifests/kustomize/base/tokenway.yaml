@@ -486,7 +486,8 @@ spec:
             - --endpoint-target-ports=8000
             - --secure-serving=false
             - --metrics-endpoint-auth=false
-            - --drain-timeout=120s
+            - --drain-timeout=0s  # the preStop hook has drained the pod
+            - --drain-delay=0s
           env:
             - name: NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
