@@ -60,15 +60,20 @@ class Exchange:
 
     def _handle(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
         kind = message.WhichOneof("request")
-        if (kind == "request_headers") == bool(self._request.request_id):
-            raise ProtocolError("a stream has one request_headers message, its first")
         if kind == "response_body":
             return self._on_reply_body(message.response_body, now)
+        if message.HasField("protocol_config"):
+            self._reply_mode = message.protocol_config.response_body_mode
+        # A stream can also open with a reply: a filter ahead of ours, such as a login check, made it.
+        if (
+            kind
+            and kind.startswith("request")
+            and (kind == "request_headers") == bool(self._request.request_id)
+        ):
+            raise ProtocolError("a request's headers must come first, and once")
         if kind == "request_body":
             return self._request.on_body(message, now)
         if kind == "request_headers":
-            if message.HasField("protocol_config"):
-                self._reply_mode = message.protocol_config.response_body_mode
             return self._request.on_headers(message, now)
         if kind == "response_headers":
             return self._on_reply_headers(message, now)

@@ -290,6 +290,18 @@ async def test_load_moves_to_the_pod_that_plain_envoy_really_reached(rig):
     assert (await rig.load(listed.address), await rig.load(real.address)) == (IDLE, Load(1, 1000, 0))
 
 
+async def test_a_reply_made_by_an_earlier_filter_passes_through(rig):
+    def refuse_all(filters):
+        config = {"@type": "type.googleapis.com/envoy.extensions.filters.http.fault.v3.HTTPFault"}
+        config["abort"] = {"httpStatus": 401, "percentage": {"numerator": 100}}
+        filters.insert(0, {"name": "envoy.filters.http.fault", "typedConfig": config})
+
+    await rig.start(edit_filters=refuse_all)
+    response = await rig.send(token_prompt(10))
+    assert (response.status, await response.text()) == (401, "fault filter abort")
+    assert await rig.load() == IDLE
+
+
 async def test_bad_input_gets_an_openai_error_that_names_the_cause(rig):
     await rig.start("--log-level", "debug")
     assert "JSON" in await error_of(rig.send(b'{"model": "m", "prompt": "a secret', CHAT), 400)

@@ -26,7 +26,7 @@ discovery_options: Callable[[Callable[..., None]], Callable[..., None]] = stacke
     option("--pool-group", default="inference.networking.k8s.io", help="The InferencePool's API group."),
     option("--endpoint-selector", metavar="K=V,K=V", help="Their pods' labels; needs no CRDs."),
     option("--endpoint-target-ports", metavar="P,P", multiple=True, help="Those pods' ports."),
-    option("--kubeconfig", type=click.Path(), help="[default: the pod's account, else $KUBECONFIG]"),
+    option("--kubeconfig", type=click.Path(), help="[default: $KUBECONFIG, else the pod's account]"),
     option("--resync-interval", type=Duration(), default="30s", help="Between full lists of the pods."),
     switch("--ha-enable-leader-election", help="Only the replica that holds a Lease is ready."),
     switch(
