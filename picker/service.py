@@ -52,7 +52,7 @@ class Picker:
             filter_by_model=routing.filter_by_model,
             honour_subset=routing.honour_subset,
         )
-        self._scraper = Scraper(self._pool, self._scrape_settings(routing.config))
+        self._scraper = Scraper(self._pool, self._scrape_settings(routing.config, self._router.policy))
         uploads = UploadBudget(settings.max_body_bytes, settings.max_buffered_bytes)
 
         self._registry = registry = CollectorRegistry()
@@ -140,17 +140,18 @@ class Picker:
             return dataclasses.replace(policy, observers=(*policy.observers, self._slo))
         return self._slo.around(policy)
 
-    def _scrape_settings(self, config: PickerConfig | None) -> ScrapeSettings:
+    def _scrape_settings(self, config: PickerConfig | None, policy: Policy) -> ScrapeSettings:
         flags = self._settings.scraping
         pod_metrics = dataclasses.replace(
             config.pod_metrics if config else PodMetricsSettings(), **flags.pod_metrics
         )
-        interval = flags.interval_seconds or self._router.policy.scrape_interval_seconds
+        interval = flags.interval_seconds or policy.scrape_interval_seconds
         return ScrapeSettings(interval, flags.api_key, pod_metrics)
 
     def _apply_config(self, config: PickerConfig) -> None:
-        self._router.policy = self._new_policy(config)
-        self._scraper.reconfigure(self._scrape_settings(config))
+        policy = self._new_policy(config)
+        self._scraper.reconfigure(self._scrape_settings(config, policy))
+        self._router.policy = policy  # last, as either step above can fail
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._pool.update(specs, time.monotonic())

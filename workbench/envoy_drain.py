@@ -18,11 +18,14 @@ _POLL_SECONDS = 0.1
 
 def drain(admin: str, delay_seconds: float, limit_seconds: float) -> None:
     _call(admin, "POST", "/healthcheck/fail")  # from now on, each reply tells its client to reconnect
-    time.sleep(delay_seconds)  # new connections arrive until every node has heard that the pod is leaving
-    deadline = time.monotonic() + limit_seconds
-    while _is_busy(admin) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    _call(admin, "POST", "/quitquitquit")  # closes idle connections before they can bring another request
+    try:
+        time.sleep(delay_seconds)  # new connections arrive until every node has heard that the pod is leaving
+        deadline = time.monotonic() + limit_seconds
+        while _is_busy(admin) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+    finally:
+        # Closes idle connections before they bring another request. Left running, Envoy would stay unready.
+        _call(admin, "POST", "/quitquitquit")
 
 
 def _is_busy(admin: str) -> bool:

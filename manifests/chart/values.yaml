@@ -65,6 +65,7 @@ backend:
   # A Secret whose entry "token" is a Hugging Face token.
   hubTokenSecret: ""
   # A PersistentVolumeClaim for downloaded models. With none, each new pod downloads its own.
+  # All backend pods mount it, so it must be ReadWriteMany.
   cacheClaim: ""
   startupSeconds: 1800
   # With no spare GPU for a surge pod, use maxSurge 0 and maxUnavailable 1.

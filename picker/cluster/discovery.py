@@ -145,15 +145,12 @@ class PoolDiscovery:
 
 
 async def _load_readable(mirrors: list[Mirror[T]]) -> None:
-    """One readable group is enough, because each upstream chart grants only its own."""
-    refusals = []
+    """These kinds are optional, and each upstream chart grants only its own group."""
     for mirror in mirrors:
         try:
             await mirror.load()
         except StartupError as refusal:
-            refusals.append(refusal)
-    if refusals and len(refusals) == sum(mirror.installed for mirror in mirrors):
-        raise refusals[0]
+            log.warning("optional resources are not read", extra={"error": str(refusal)})
 
 
 def _merged(mirrors: list[Mirror[T]]) -> list[T]:

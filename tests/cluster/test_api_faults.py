@@ -115,7 +115,6 @@ async def test_what_was_known_outlasts_a_restart_of_the_api_server(tenant, clust
         (DISCOVERY[1:], "list pods"),
         ([rule("", ["pods"], ["list"]), *DISCOVERY[1:]], "watch pods"),
         ([PODS], f"list inferencepools.{POOL_GROUP}"),
-        ([PODS, POOLS], f"list inferenceobjectives.{OLD_GROUP}"),
     ],
 )
 async def test_missing_rbac_stops_the_start(tenant, rules, missing):
@@ -125,6 +124,14 @@ async def test_missing_rbac_stops_the_start(tenant, rules, missing):
         StartupError, match=f"missing RBAC permission to {missing} in namespace {tenant.namespace}"
     ):
         await by_pool(tenant.connect(), Catalog()).first()
+
+
+async def test_missing_rbac_for_optional_kinds_is_reported_and_the_start_goes_on(tenant, caplog):
+    await tenant.grant(PODS, POOLS)
+    tenant.add_pool()
+    assert await by_pool(tenant.connect(), Catalog()).first() == []
+    errors = [getattr(record, "error", "") for record in caplog.records]
+    assert any(f"permission to list inferenceobjectives.{OLD_GROUP}" in error for error in errors)
 
 
 async def test_refusals_of_an_api_server_that_is_starting_are_not_believed(tenant, proxy):

@@ -1,5 +1,6 @@
 """tokenway picker"""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from workbench.commands.picker_discovery import discovery_options, finds_pods_in
 from workbench.commands.picker_upstream import apply_upstream_flags, pod_metrics_overrides, upstream_options
 from workbench.logs import log_options
 from workbench.options import PORT, ByteSize, Duration, host_option, option, switch
+
+log = logging.getLogger(__name__)
 
 _PATH = click.Path(path_type=Path)
 _BODY_LIMIT, _BUFFER_LIMIT = (
@@ -51,7 +54,7 @@ _CLUSTER_DRAIN_DELAY_SECONDS = 5.0
 @option("--model-server-api-key", help="Sent to pods that guard /v1/models or /metrics.")
 @option("--max-body-size", type=ByteSize(), default=_BODY_LIMIT, help="Of one request.")
 @option("--max-buffered-size", type=ByteSize(), default=_BUFFER_LIMIT, help="Of all bodies held at once.")
-@option("--drain-timeout", type=Duration(allow_zero=True), default="30s", help="From SIGTERM to exit.")
+@option("--drain-timeout", type=Duration(allow_zero=True), default="2m", help="From SIGTERM to exit.")
 @option(
     "--drain-delay",
     type=Duration(allow_zero=True),
@@ -91,7 +94,7 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
 
 def _listeners(flags: dict[str, Any]) -> ListenSettings:
     if flags["cert_path"] and not flags["secure_serving"]:
-        raise click.UsageError("--cert-path has no use with --secure-serving=false")
+        log.warning("flag has no effect", extra={"flag": "--cert-path", "reason": "--secure-serving=false"})
     if flags["metrics_client_ca_file"] and not flags["metrics_cert_dir"]:
         raise click.UsageError("--metrics-client-ca-file needs --metrics-cert-dir")
     return ListenSettings(

@@ -63,6 +63,7 @@ def apply_upstream_flags(flags: dict[str, Any]) -> None:
     level = flags["zap_log_level"] or (flags["v"] or "").removeprefix("=")  # Go also takes -v=4
     if level.isdigit():
         level = "debug" if int(level) >= _DEBUG_VERBOSITY else "info"
+    level = {"panic": "error", "warn": "warning"}.get(level, level)
     if level and level not in logs.LEVELS:
         raise click.UsageError(f"{level!r} is neither a verbosity nor a log level")
     logs.configure(level or None, {"json": "json", "console": "text"}.get(flags["zap_encoder"]))

@@ -27,7 +27,7 @@ def _builder(point: EntryPoint) -> Builder:
     def build(parameters: Fields, shared: Shared) -> Plugin:
         try:
             scorer = point.load()(parameters.plain())
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise parameters.error(f"{point.value} failed: {_describe(error)}") from None
         if not callable(scorer):
             raise parameters.error(f"{point.value} must return a function of (request, pods)")
@@ -56,7 +56,7 @@ class _Guarded:
         return scores
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 

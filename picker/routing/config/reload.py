@@ -26,3 +26,5 @@ async def watch_config(
             log.error(
                 "config file ignored; the last good one stays", extra={"file": str(path), "error": str(error)}
             )
+        except Exception:
+            log.exception("config file ignored; the last good one stays", extra={"file": str(path)})

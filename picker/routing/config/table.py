@@ -23,7 +23,7 @@ from picker.routing.policy import Scorer
 _T = TypeVar("_T")
 
 OWN_SCORER = "tokenway-scorer"
-NOT_QUEUED = "nothing is queued in the picker; requests go straight to a pod"
+NOT_QUEUED = "nothing is queued in the picker; when the pool is full, sheddable requests get 429"
 
 
 def _scorer(scorer: Scorer) -> Builder:
