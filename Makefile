@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing
+.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-picker
 
 install: $(VENV)/.installed
 
@@ -57,3 +57,6 @@ bench-predictor: install
 
 bench-routing: install
 	$(BIN)/python -m benchmarks.routing $(ARGS)
+
+bench-picker: install
+	@$(BIN)/python -m benchmarks.picker $(ARGS)

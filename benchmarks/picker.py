@@ -1,0 +1,168 @@
+"""The picker's own cost beside Envoy's, with the default policy and TLS: python -m benchmarks.picker"""
+
+import asyncio
+import json
+import multiprocessing
+import statistics
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import uvloop
+
+from benchmarks.picker_rig import Rig, chat_body, running_rig, watch_stalls
+from benchmarks.token_pods import made_up_page
+from picker.listeners import TRANSPORTS
+from workbench.processes import allow_many_connections
+
+Figures = dict[str, float]
+
+
+async def _with_streams(
+    rig: Rig, count: int, step_seconds: float, work: Callable[[], Awaitable[Figures]]
+) -> Figures:
+    readers = []
+    for start in range(0, count, 250):
+        bodies = (chat_body(number, 200, stream=True) for number in range(start, min(count, start + 250)))
+        opened = await asyncio.gather(*map(rig.open, bodies))
+        readers += [asyncio.create_task(rig.drain(response)) for response in opened]
+    # The pods step out of phase, as independent servers do.
+    phases = [step_seconds * index / len(rig.pods) for index in range(len(rig.pods))]
+    steps = [
+        asyncio.create_task(pod.generate(step_seconds, at)) for pod, at in zip(rig.pods, phases, strict=True)
+    ]
+    figures = await work()
+    for task, pod in zip(steps, rig.pods, strict=True):
+        task.cancel()
+        pod.end_streams()
+    await asyncio.gather(*readers)
+    return figures
+
+
+async def streaming(rig: Rig, scale: float) -> Figures:
+    async def measure() -> Figures:
+        await asyncio.sleep(scale)
+        start, before = rig.spent(), sum(pod.tokens_sent for pod in rig.pods)
+        await asyncio.sleep(8 * scale)
+        spent, tokens = rig.spent().since(start), sum(pod.tokens_sent for pod in rig.pods) - before
+        return _beside_envoy(spent.picker, spent.envoy, tokens) | {"tokens_per_second": tokens / spent.wall}
+
+    return await _with_streams(rig, 100, 0.02, measure)
+
+
+async def requests(rig: Rig, scale: float) -> Figures:
+    count = int(6000 * scale)
+    await rig.send_all((chat_body(count + number, 4000) for number in range(count // 10)), 16)
+    start = rig.spent()
+    await rig.send_all((chat_body(number, 4000) for number in range(count)), 16)
+    spent = rig.spent().since(start)
+    return _beside_envoy(spent.picker, spent.envoy, count) | {"requests_per_second": count / spent.wall}
+
+
+async def long_prompts(rig: Rig, scale: float) -> Figures:
+    count = int(600 * scale)
+    await rig.send_all((chat_body(count + number, 100_000) for number in range(count // 2)), 4)
+    start = rig.spent()
+    await rig.send_all((chat_body(number, 100_000) for number in range(count)), 4)
+    spent = rig.spent().since(start)
+    return _beside_envoy(spent.picker, spent.envoy, count)
+
+
+async def stall(rig: Rig, scale: float) -> Figures:
+    ours, theirs = multiprocessing.Pipe()
+    watcher = multiprocessing.get_context("spawn").Process(
+        target=watch_stalls, args=(rig.ports.health, theirs)
+    )
+    watcher.start()
+
+    def longest_since_last_asked() -> float:
+        ours.send_bytes(b"?")
+        return 1000 * float(ours.recv_bytes())
+
+    stalls = []
+    try:
+        for number in range(max(2, int(20 * scale))):
+            body = chat_body(number, 1_250_000)
+            await asyncio.to_thread(longest_since_last_asked)
+            await rig.send_all(iter([body]), 1)
+            stalls.append(await asyncio.to_thread(longest_since_last_asked))
+    finally:
+        watcher.kill()
+    return {"median_ms": statistics.median(stalls), "worst_ms": max(stalls)}
+
+
+async def idle(rig: Rig, scale: float) -> Figures:
+    await asyncio.sleep(2 * scale)
+    start = rig.spent()
+    await asyncio.sleep(10 * scale)
+    spent = rig.spent().since(start)
+    return {"cores": spent.picker / spent.wall, "megabytes": rig.picker_megabytes()}
+
+
+async def soak(rig: Rig, scale: float) -> Figures:
+    """Four rounds, each with 5,000 new model names and 250 pods replaced, under 3,000 open streams."""
+    generations = [0] * len(rig.pods)
+    names, replacements = int(5000 * scale), max(1, int(10 * scale))
+
+    async def replace_pods() -> None:
+        for _ in range(replacements):
+            generations[:] = [each + (index % 4 == 0) for index, each in enumerate(generations)]
+            rig.list_pods(generations)
+            await asyncio.sleep(0.6)
+
+    async def rounds() -> Figures:
+        figures: Figures = {}
+        for turn in range(1, 5):
+            numbers = range(turn * names, (turn + 1) * names)
+            bodies = (chat_body(number, 200, model=f"model-{number}") for number in numbers)
+            await asyncio.gather(rig.send_all(bodies, 16), replace_pods())
+            figures |= {f"megabytes_{turn}": rig.picker_megabytes(), f"series_{turn}": await rig.series()}
+        return figures
+
+    return await _with_streams(rig, int(3000 * scale), 2.0, rounds)
+
+
+def _beside_envoy(picker: float, envoy: float, count: int) -> Figures:
+    return {"picker_us": 1e6 * picker / count, "envoy_us": 1e6 * envoy / count, "ratio": picker / envoy}
+
+
+class Work(NamedTuple):
+    pods: int
+    run: Callable[[Rig, float], Awaitable[Figures]]
+
+
+WORK = {
+    "streaming": Work(8, streaming),
+    "16-kb-requests": Work(8, requests),
+    "100k-token-prompts": Work(100, long_prompts),
+    "5-mb-stall": Work(8, stall),
+    "idle-10": Work(10, idle),
+    "idle-100": Work(100, idle),
+    "soak": Work(100, soak),
+}
+
+
+async def measure(name: str, page: bytes, transport: str, scale: float) -> Figures:
+    async with running_rig(WORK[name].pods, page, ["--transport", transport]) as rig:
+        return await WORK[name].run(rig, scale) | {"errors": rig.errors}
+
+
+@click.command(help="Prints one line of JSON for each kind of work.")
+@click.option("--work", "names", type=click.Choice(list(WORK)), multiple=True)
+@click.option("--transport", type=click.Choice(TRANSPORTS), default=TRANSPORTS[0])
+@click.option(
+    "--metrics-page", type=click.Path(exists=True, path_type=Path), help="A saved page of a real vLLM."
+)
+@click.option("--scale", type=click.FloatRange(0.01, 20), default=1.0, help="Longer or shorter runs.")
+def main(names: list[str], transport: str, metrics_page: Path | None, scale: float) -> None:
+    allow_many_connections()
+    page = metrics_page.read_bytes() if metrics_page else made_up_page()
+    # grpcio answers pings on its own threads, so they say nothing of its event loop.
+    for name in names or [name for name in WORK if transport == "builtin" or name != "5-mb-stall"]:
+        figures = uvloop.run(measure(name, page, transport, scale))
+        click.echo(json.dumps({"work": name, **{key: round(value, 3) for key, value in figures.items()}}))
+
+
+if __name__ == "__main__":
+    main()
