@@ -9,21 +9,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from picker.errors import StartupError
-from picker.extproc import grpc_transport, tls
-from picker.extproc.exchange import Exchange
+from picker.extproc import tls
+from picker.extproc.calls import Call, Methods, Server
+from picker.extproc.health import PROCESS_PATH, HealthService
+from picker.extproc.http2.flow import MessageLimits
+from picker.extproc.http2.server import Http2Server
+from picker.extproc.uploads import UploadBudget
 from picker.pool.address import format_address
 
 log = logging.getLogger(__name__)
 
-# The names that gateways and upstream's probes ask for. "liveness" alone stays up during a drain.
-_READINESS_NAMES = ("", "readiness", "inference-extension", grpc_transport.SERVICE_NAME)
+TRANSPORTS = ("builtin", "grpcio")
+_ENVELOPE_BYTES = 2**20  # room for a message's headers and metadata beside a buffered body
+_HEALTH_MESSAGE_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class ListenSettings:
+    transport: str
     host: str
     grpc_port: int
     health_port: int
@@ -37,34 +42,40 @@ class ListenSettings:
 
 class Listeners:
     def __init__(
-        self, settings: ListenSettings, new_exchange: Callable[[], Exchange], max_body_bytes: int
+        self, settings: ListenSettings, new_exchange: Callable[[], Call], uploads: UploadBudget
     ) -> None:
         self._settings = settings
-        self._health = health.aio.HealthServicer()
-        self.ready = False
-        self._processor = grpc_transport.new_server(max_body_bytes)
-        grpc_transport.add_processor(self._processor, new_exchange)
+        self.health = HealthService()
+        # Twice the limit, so that a buffered body that is a little too large still gets its 413.
+        largest = 2 * uploads.max_body_bytes + _ENVELOPE_BYTES
+        self._processor = self._new_server(
+            {PROCESS_PATH: new_exchange, **self.health.methods()},
+            MessageLimits(largest, max(largest, uploads.max_total_bytes)),
+        )
         # The kubelet's gRPC probe cannot speak TLS, so health has a plain port too.
-        self._probes = grpc_transport.new_server(max_body_bytes=0)
-        for server in (self._processor, self._probes):
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        self._probes = self._new_server(
+            self.health.methods(), MessageLimits(_HEALTH_MESSAGE_BYTES, _ENVELOPE_BYTES)
+        )
+
+    def _new_server(self, methods: Methods, limits: MessageLimits) -> Server:
+        if self._settings.transport == "builtin":
+            return Http2Server(methods, limits)
+        from picker.extproc.grpc_transport import GrpcioServer
+
+        return GrpcioServer(methods, limits.max_bytes)
 
     async def open(self, status_app: web.Application, running: contextlib.AsyncExitStack) -> None:
         """Listens, alive but not ready, until `running` is closed."""
         where = self._settings
         _check_free(where)
-        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
-        await self.set_ready(False)
         address = format_address(where.host, where.grpc_port)
-        if where.secure:
-            certificate = tls.Certificate(where.cert_path, reload=where.reload_certificate)
-            self._processor.add_secure_port(address, grpc_transport.credentials(certificate))
-        else:
-            self._processor.add_insecure_port(address)
-        self._probes.add_insecure_port(format_address(where.host, where.health_port))
-        for server in (self._probes, self._processor):
-            await server.start()
-            running.push_async_callback(server.stop, None)
+        certificate = (
+            tls.Certificate(where.cert_path, reload=where.reload_certificate) if where.secure else None
+        )
+        await self._probes.start(where.host, where.health_port, None)
+        running.push_async_callback(self._probes.stop, 0)
+        await self._processor.start(where.host, where.grpc_port, certificate)
+        running.push_async_callback(self._processor.stop, 0)
         status = web.AppRunner(status_app, access_log=None, shutdown_timeout=1)
         await status.setup()
         running.push_async_callback(status.cleanup)
@@ -76,15 +87,12 @@ class Listeners:
             "listening", extra={"address": address, "tls": where.secure, "metrics_port": where.metrics_port}
         )
 
-    async def set_ready(self, ready: bool) -> None:
-        self.ready = ready
-        statuses = health_pb2.HealthCheckResponse
-        for name in _READINESS_NAMES:
-            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+    def set_ready(self, ready: bool) -> None:
+        self.health.ready = ready
 
     async def drain(self, delay_seconds: float, limit_seconds: float) -> None:
         """Takes new requests for a while longer, since gateways notice an unready picker late."""
-        await self.set_ready(False)
+        self.set_ready(False)
         await asyncio.sleep(min(delay_seconds, limit_seconds))
         await self._processor.stop(max(0.0, limit_seconds - delay_seconds))
 

@@ -42,7 +42,7 @@ class Picker:
     def __init__(self, settings: PickerSettings, surroundings: Surroundings) -> None:
         self._settings, self._surroundings = settings, surroundings
         routing = settings.routing
-        self._pool = Pool(settings.leases, settings.scraping.stale_after_seconds)
+        self._pool = Pool(settings.leases, settings.scraping.stale_after_seconds, settings.ejection)
         self._slo = SloRouting(Predictor(routing.predictor_features)) if routing.predictor_features else None
         self._router = Router(
             self._pool,
@@ -51,6 +51,7 @@ class Picker:
             catalog=surroundings.catalog,
             filter_by_model=routing.filter_by_model,
             honour_subset=routing.honour_subset,
+            offered_fallbacks=routing.offered_fallbacks,
         )
         self._scraper = Scraper(self._pool, self._scrape_settings(routing.config, self._router.policy))
         uploads = UploadBudget(settings.max_body_bytes, settings.max_buffered_bytes)
@@ -65,7 +66,7 @@ class Picker:
         self._listeners = Listeners(
             settings.listeners,
             lambda: Exchange(self._router, uploads, traffic, time.monotonic),
-            settings.max_body_bytes,
+            uploads,
         )
         self._signalled = asyncio.Event()
 
@@ -75,7 +76,9 @@ class Picker:
             asyncio.get_running_loop().add_signal_handler(number, self._signalled.set)
         async with contextlib.AsyncExitStack() as running:
             running.push_async_callback(self._scraper.close)
-            app = status_app(self._registry, lambda: self._listeners.ready, self._surroundings.metrics_guard)
+            app = status_app(
+                self._registry, lambda: self._listeners.health.ready, self._surroundings.metrics_guard
+            )
             await self._listeners.open(app, running)
             if await self._unless_signalled(self._find_endpoints()):
                 await self._serve()
@@ -109,13 +112,9 @@ class Picker:
 
     async def _follow_leadership(self) -> None:
         if self._surroundings.election is None:
-            await self._listeners.set_ready(True)
-            return
-        changes: asyncio.Queue[bool] = asyncio.Queue()
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._surroundings.election(changes.put_nowait))
-            while True:
-                await self._listeners.set_ready(await changes.get())
+            self._listeners.set_ready(True)
+        else:
+            await self._surroundings.election(self._listeners.set_ready)
 
     async def _unless_signalled(self, work: Coroutine[Any, Any, None]) -> bool:
         """Whether the work ran to its end."""

@@ -9,6 +9,7 @@ from picker.latency.features import FeatureSet
 from picker.listeners import ListenSettings
 from picker.load.ledger import LeaseLimits
 from picker.pool.discovery import Discovery
+from picker.pool.health import EjectionRules
 from picker.routing.catalog import Catalog
 from picker.routing.config.loader import PickerConfig
 from picker.status.web import Guard
@@ -35,6 +36,7 @@ class RoutingSettings:
     config_file: Path | None  # watched
     filter_by_model: bool
     honour_subset: bool
+    offered_fallbacks: int
     predictor_features: FeatureSet | None  # None turns the latency predictor off
 
 
@@ -52,6 +54,7 @@ class PickerSettings:
     routing: RoutingSettings
     scraping: ScrapeFlags
     leases: LeaseLimits
+    ejection: EjectionRules
     max_body_bytes: int
     max_buffered_bytes: int
     drain_delay_seconds: float

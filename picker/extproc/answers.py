@@ -1,8 +1,8 @@
 """The serialised messages that the picker sends to Envoy."""
 
+import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from picker.errors import RejectedError
@@ -32,40 +32,70 @@ def proceed(
     remove_headers: Sequence[str] = (),
     body: bytes | None = None,
     destinations: Sequence[str] = (),
+    spare: str | None = None,
 ) -> bytes:
     """Lets the stage go on, with any changes. The destinations go in both header and metadata."""
+    # Serialised messages merge when they are joined, so the parts that repeat are made only once.
+    answer = _directions(stage, tuple(destinations), spare)
+    set_headers = {name: value for name, value in (set_headers or {}).items() if name != headers.DESTINATION}
+    if not set_headers and not remove_headers and body is None:
+        return answer
+    message = wire.ProcessingResponse()
+    common: wire.CommonResponse = getattr(message, stage).response
+    kept = (*set_headers, headers.DESTINATION) if destinations else set_headers
+    _mutate(common.header_mutation, set_headers, [name for name in remove_headers if name not in kept])
+    if body is not None:
+        common.body_mutation.body = body
+    return answer + message.SerializeToString()
+
+
+@functools.lru_cache(maxsize=4096)
+def _directions(stage: Stage, destinations: tuple[str, ...], spare: str | None) -> bytes:
     message = wire.ProcessingResponse()
     common: wire.CommonResponse = getattr(message, stage).response
     common.SetInParent()
     if destinations:
         listed = ",".join(destinations)
-        set_headers = {**(set_headers or {}), headers.DESTINATION: listed}
-        attempts = dict(zip(headers.ATTEMPT_KEYS, cycle(destinations), strict=False))
+        attempts = dict(zip(headers.ATTEMPT_KEYS, (destinations[0], spare or destinations[0]), strict=True))
         message.dynamic_metadata.update(
             {headers.LB_NAMESPACE: {headers.DESTINATION: listed}, headers.OWN_NAMESPACE: attempts}
         )
+        _mutate(common.header_mutation, {headers.DESTINATION: listed}, ())
         common.clear_route_cache = True
-    if set_headers or remove_headers:
-        _mutate(common.header_mutation, set_headers or {}, remove_headers)
-    if body is not None:
-        common.body_mutation.body = body
     return message.SerializeToString()
 
 
-def piece(stage: BodyStage, data: bytes, *, last: bool) -> bytes:
-    """Part of a body in full-duplex mode."""
-    message = wire.ProcessingResponse()
-    streamed: wire.HttpBody = getattr(message, stage).response.body_mutation.streamed_response
-    streamed.body = data
-    streamed.end_of_stream = last
-    return message.SerializeToString()
+def _field(tag: int, size: int) -> bytes:
+    """The start of a length-delimited field. Three bytes of length cover any piece."""
+    if size < 1 << 7:
+        return bytes((tag, size))
+    if size < 1 << 14:
+        return bytes((tag, size & 0x7F | 0x80, size >> 7))
+    return bytes((tag, size & 0x7F | 0x80, size >> 7 & 0x7F | 0x80, size >> 14))
 
 
-def pieces(stage: BodyStage, data: bytes | bytearray, *, last: bool) -> Iterator[bytes]:
-    """Lazy, so that a large body is never held twice. An empty body is one empty piece."""
-    for start in range(0, len(data) or 1, MAX_PIECE_BYTES):
+@functools.lru_cache(maxsize=4096)
+def _piece_head(stage: BodyStage, size: int, last: bool) -> bytes:
+    """All that comes before a piece's bytes. By hand, since every token takes this path."""
+    head = (b"\x10\x01" if last else b"") + _field(0x0A, size)  # end_of_stream, then body
+    # Outwards: streamed_response, body_mutation, response, and the stage.
+    for tag in (0x1A, 0x1A, 0x0A, 0x1A if stage == "request_body" else 0x22):
+        head = _field(tag, len(head) + size) + head
+    return head
+
+
+def pieces(stage: BodyStage, data: bytes | bytearray, *, last: bool) -> Iterable[bytes]:
+    """A body, or part of one, in full-duplex mode. An empty one is one empty piece."""
+    if len(data) <= MAX_PIECE_BYTES:
+        return (_piece_head(stage, len(data), last) + data,)
+    return _many_pieces(stage, data, last)
+
+
+def _many_pieces(stage: BodyStage, data: bytes | bytearray, last: bool) -> Iterator[bytes]:
+    """Lazy, so that a large body is never held twice."""
+    for start in range(0, len(data), MAX_PIECE_BYTES):
         end = start + MAX_PIECE_BYTES
-        yield piece(stage, bytes(data[start:end]), last=last and end >= len(data))
+        yield from pieces(stage, data[start:end], last=last and end >= len(data))
 
 
 def rejection(error: RejectedError) -> bytes:
@@ -82,7 +112,7 @@ def rejection(error: RejectedError) -> bytes:
 
 
 def _mutate(mutation: wire.HeaderMutation, to_set: Mapping[str, str], to_remove: Sequence[str]) -> None:
-    mutation.remove_headers.extend(name for name in to_remove if name not in to_set)
+    mutation.remove_headers.extend(to_remove)
     for name, value in to_set.items():
         mutation.set_headers.add(
             header=wire.HeaderValue(key=name.encode(), raw_value=value.encode()),

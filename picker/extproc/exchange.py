@@ -4,12 +4,16 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
+from google.protobuf.message import DecodeError
+
 from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
+from picker.extproc.calls import CallError, Status
 from picker.extproc.reply_half import ReplyHalf
 from picker.extproc.request_half import RequestHalf
 from picker.extproc.uploads import UploadBudget
+from picker.faults import report_fault
 from picker.payloads.reply import Usage
 from picker.routing.dispatch import Outcome
 from picker.routing.router import Router
@@ -19,13 +23,7 @@ from picker.status.traffic import TrafficMetrics
 log = logging.getLogger(__name__)
 
 
-class ProtocolError(Exception):
-    """The peer is not speaking ext-proc. The transport should fail the stream."""
-
-
 class Exchange:
-    """A transport sends all answers to one message before it feeds the next, and always calls `close`."""
-
     def __init__(
         self, router: Router, budget: UploadBudget, metrics: TrafficMetrics, clock: Callable[[], float]
     ) -> None:
@@ -36,19 +34,21 @@ class Exchange:
         self._reply: ReplyHalf | None = None
         self._reply_mode = wire.FULL_DUPLEX_STREAMED
         self._settled = False
-        self.rejected = False  # the transport then ends the stream
+        self.ended = False
 
     def receive(self, data: bytes) -> Iterator[bytes]:
-        if self.rejected:
+        if self.ended:
             return
         try:
             yield from self._handle(wire.ProcessingRequest.FromString(data), self._clock())
         except RejectedError as error:
-            self.rejected = True
+            self.ended = True
             self._metrics.rejected(error, self._request.request_id)
             self._settle(Outcome.CLIENT_ERROR)
             self._request.close()
             yield answers.rejection(error)
+        except DecodeError:
+            raise _protocol_error("a message is not a ProcessingRequest") from None
 
     def close(self) -> None:
         """Ends the request, however far it got. Safe to call again."""
@@ -70,7 +70,7 @@ class Exchange:
             and kind.startswith("request")
             and (kind == "request_headers") == bool(self._request.request_id)
         ):
-            raise ProtocolError("a request's headers must come first, and once")
+            raise _protocol_error("a request's headers must come first, and once")
         if kind == "request_body":
             return self._request.on_body(message, now)
         if kind == "request_headers":
@@ -84,17 +84,20 @@ class Exchange:
             to_send = reply.on_trailers()
             self._settle(reply.outcome(complete=True))
             return to_send
-        raise ProtocolError(f"unexpected message: {kind}")
+        raise _protocol_error(f"unexpected message: {kind}")
 
     def _on_reply_headers(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
         marks: dict[str, str] = {}
         if (dispatch := self._request.dispatch) is not None:
-            served = headers.read_served_endpoint(message)
-            if served and not self._request.diverted:
-                self._router.served_by(dispatch, served, now)
-            dispatch.hear(0, now)
-            for mark in dispatch.policy.reply_markers:
-                marks.update(mark(dispatch.demand, dispatch.endpoint, served))
+            try:
+                served = headers.read_served_endpoint(message)
+                if served and not self._request.diverted:
+                    self._router.served_by(dispatch, served, now)
+                dispatch.hear(0, now)
+                for mark in dispatch.policy.reply_markers:
+                    marks.update(mark(dispatch.demand, dispatch.endpoint, served))
+            except Exception:
+                report_fault("reply")
         self._reply = ReplyHalf(message.response_headers, self._reply_mode, dispatch, self._request.restorer)
         if message.response_headers.end_of_stream:
             self._settle(self._reply.outcome(complete=True))
@@ -122,21 +125,20 @@ class Exchange:
         self._settled = True
         request, reply, now = self._request, self._reply, self._clock()
         usage = (reply and reply.reader.usage) or Usage(None, None, None)
-        self._router.finish(dispatch, outcome, usage, now)
         status, reply_bytes = (reply.status, reply.body_bytes) if reply else (None, 0)
-        self._metrics.finished(
-            Finished(
-                request.request_id,
-                dispatch,
-                outcome,
-                status,
-                usage,
-                request.alias,
-                request.body_bytes,
-                reply_bytes,
-                now,
+        try:
+            self._router.finish(dispatch, outcome, usage, now)
+            sizes = request.body_bytes, reply_bytes
+            self._metrics.finished(
+                Finished(request.request_id, dispatch, outcome, status, usage, request.alias, *sizes, now)
             )
-        )
+        except Exception:
+            report_fault("release")
+
+
+def _protocol_error(reason: str) -> CallError:
+    log.warning("bad ext-proc message", extra={"error": reason})
+    return CallError(Status.INVALID_ARGUMENT, reason)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
+from picker.faults import report_fault
 from picker.payloads.reply import ReplyReader
 from picker.payloads.rewrite import ModelRestorer
 from picker.routing.dispatch import Dispatch, Outcome
@@ -39,14 +40,18 @@ class ReplyHalf:
         return answers.proceed("response_headers", set_headers=marks, remove_headers=stale)
 
     def on_body(self, chunk: bytes, now: float, *, last: bool) -> Iterable[bytes]:
-        tokens = self.reader.feed(chunk)
         self.body_bytes += len(chunk)
         # A client that knows the length is done before Envoy's closing empty chunk, and may hang up.
-        if not self.ended and (last or self.body_bytes == self._declared_bytes):
-            self.ended = True
-            tokens += self.reader.finish()
-        if self._dispatch is not None:
-            self._dispatch.hear(tokens, now)
+        ends = not self.ended and (last or self.body_bytes == self._declared_bytes)
+        self.ended |= ends
+        try:
+            tokens = self.reader.feed(chunk)
+            if ends:
+                tokens += self.reader.finish()
+            if self._dispatch is not None:
+                self._dispatch.hear(tokens, now)
+        except Exception:
+            report_fault("reply")
         if self._restorer is not None:
             whole = last or self._mode in (wire.BUFFERED, wire.BUFFERED_PARTIAL)
             chunk = self._restorer.feed(chunk) + (self._restorer.finish() if whole else b"")
@@ -55,14 +60,18 @@ class ReplyHalf:
         return [answers.proceed("response_body", body=chunk) if self._restorer else _PROCEED_WITH_BODY]
 
     def on_trailers(self) -> Iterable[bytes]:
-        self.reader.finish()
+        try:
+            self.reader.finish()
+        except Exception:
+            report_fault("reply")
         held = self._restorer.finish() if self._restorer else b""
         if held and self._mode == wire.FULL_DUPLEX_STREAMED:
             return [*answers.pieces("response_body", held, last=False), answers.RESPONSE_TRAILERS]
         return [answers.RESPONSE_TRAILERS]
 
     def outcome(self, *, complete: bool) -> Outcome:
-        if self.status >= 500 or self.reader.failed:
+        # 501 says that the pod lacks what was asked for, not that it is unwell.
+        if (self.status >= 500 and self.status != 501) or self.reader.failed:
             return Outcome.SERVER_ERROR
         if self.status >= 400:
             return Outcome.CLIENT_ERROR

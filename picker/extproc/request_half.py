@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
+from picker.extproc.calls import PAUSE
 from picker.extproc.uploads import Upload, UploadBudget
+from picker.faults import report_fault
 from picker.load.demand import Hints
 from picker.payloads.reader import opaque_payload, read_request
 from picker.payloads.request import MalformedBodyError, RequestPayload
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _BUFFERED_MODES = (wire.BUFFERED, wire.BUFFERED_PARTIAL)
 _MAX_REQUEST_ID_LENGTH = 128
+_SLOW_BODY_BYTES = 2**20  # reading one takes milliseconds, and so does routing it
 
 
 class RequestHalf:
@@ -99,7 +102,12 @@ class RequestHalf:
         self._upload.discard()
 
     def _route_duplex(self, now: float, *, trailers_follow: bool) -> Iterator[bytes]:
+        slow = len(self._upload.body) > _SLOW_BODY_BYTES
+        if slow:
+            yield PAUSE
         payload, rewritten = self._apply_rewrite(self._read_body())
+        if slow:
+            yield PAUSE
         body = rewritten or self._upload.body
         # HTTP/1.1 can carry trailers only after a chunked body.
         if not trailers_follow:
@@ -127,8 +135,11 @@ class RequestHalf:
         self, stage: answers.Stage, payload: RequestPayload, now: float, body: bytes | None = None
     ) -> bytes:
         self.dispatch = dispatch = self._router.route(payload, self._subset, now, self._hints())
-        for mark in dispatch.policy.request_markers:
-            self._new_headers.update(mark(dispatch.demand, dispatch.endpoint))
+        try:
+            for mark in dispatch.policy.request_markers:
+                self._new_headers.update(mark(dispatch.demand, dispatch.endpoint))
+        except Exception:
+            report_fault("request")
         diverted = self._new_headers.get(headers.DESTINATION)
         self.diverted = diverted is not None
         # The client's model name cannot be put back into a compressed reply.
@@ -136,6 +147,7 @@ class RequestHalf:
         return answers.proceed(
             stage,
             destinations=[diverted] if diverted else [dispatch.endpoint.address, *dispatch.fallbacks],
+            spare=diverted or dispatch.spare,
             set_headers=self._new_headers,
             remove_headers=[name for name in unwanted if name in self._headers],
             body=body,
@@ -155,6 +167,9 @@ class RequestHalf:
             return read_request(self._headers.get(":path", ""), body)
         except MalformedBodyError as error:
             raise RejectedError(400, "malformed_json", str(error)) from None
+        except Exception:
+            report_fault("request")
+            return opaque_payload(len(body))
 
     def _apply_rewrite(self, payload: RequestPayload) -> tuple[RequestPayload, bytes | None]:
         if payload.model is None:

@@ -1,7 +1,11 @@
 """The certificates that the picker serves."""
 
+import contextlib
 import logging
+import os
 import ssl
+import tempfile
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -27,8 +31,7 @@ class Certificate:
     def __init__(self, folder: Path | None, *, reload: bool) -> None:
         self._watched = folder if reload else None
         self.pair = self._last_read = _read_key_pair(folder) if folder else self_signed_key_pair()
-        if folder:
-            server_context(folder)
+        self.context = _http2_context(self.pair, folder)
 
     def renewed(self) -> bool:
         """Looks for a new pair. One that is broken or half written leaves the old in force."""
@@ -39,7 +42,7 @@ class Certificate:
             if pair == self._last_read:
                 return False
             self._last_read = pair
-            server_context(self._watched)
+            self.context = _http2_context(pair, self._watched)
         except StartupError as error:
             log.warning("certificate not reloaded", extra={"error": str(error)})
             return False
@@ -53,6 +56,27 @@ def _read_key_pair(folder: Path) -> KeyPair:
         return KeyPair((folder / "tls.key").read_bytes(), (folder / "tls.crt").read_bytes())
     except OSError as error:
         raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _http2_context(pair: KeyPair, folder: Path | None) -> ssl.SSLContext:
+    if folder is None:
+        # ssl loads keys only from files. Where it can, this one stays in memory: the root may be read-only.
+        with _file_holding(pair.key_pem + pair.certificate_pem) as path:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(path)
+    else:
+        context = server_context(folder)
+    context.set_alpn_protocols(["h2"])
+    return context
+
+
+@contextlib.contextmanager
+def _file_holding(data: bytes) -> Iterator[str]:
+    in_memory = hasattr(os, "memfd_create")
+    with open(os.memfd_create("tls"), "wb") if in_memory else tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}" if in_memory else file.name
 
 
 def server_context(folder: Path, client_ca: Path | None = None) -> ssl.SSLContext:

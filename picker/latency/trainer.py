@@ -12,7 +12,7 @@ from picker.latency.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
-CPU_SHARE = 0.05
+CPU_SHARE = 0.02
 _LEAST_REST_SECONDS = 1.0
 _REST_AFTER_FAILURE_SECONDS = 60.0
 

@@ -1,10 +1,12 @@
 """Everything known about one instance of one endpoint."""
 
+import math
 from typing import NamedTuple
 
 from picker.latency.learner import EndpointCosts, PoolCosts
 from picker.load.ledger import Census, LeaseLimits, Ledger
 from picker.load.prefix import PrefixIndex
+from picker.pool.health import EjectionRules, Health
 from picker.pool.report import PodReport, ServedModels
 from picker.pool.spec import EndpointSpec
 
@@ -25,7 +27,14 @@ class OutsideLoad(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, spec: EndpointSpec, limits: LeaseLimits, pool_costs: PoolCosts, now: float) -> None:
+    def __init__(
+        self,
+        spec: EndpointSpec,
+        limits: LeaseLimits,
+        pool_costs: PoolCosts,
+        ejection: EjectionRules,
+        now: float,
+    ) -> None:
         self.spec = spec
         self.address = spec.address
         self.ledger = Ledger(limits, now)
@@ -37,6 +46,8 @@ class Endpoint:
         self.outside = OutsideLoad()
         self.reported_at = now
         self.reachable = True
+        self.health = Health(ejection)
+        self.joined_busy_pool_at = -math.inf
         self.models: ServedModels | None = None
         self.labelled_models: frozenset[str] = frozenset()
 
@@ -49,6 +60,8 @@ class Endpoint:
         return ScrapeStart(now, self.ledger.booked_sequences_total - self.ledger.sequences)
 
     def accept_report(self, report: PodReport, start: ScrapeStart, now: float) -> None:
+        if report.kv_usage != self.report.kv_usage:  # it is at work, even if on replies that we cannot see
+            self.health.answer_due_at = math.inf
         self.report, self.reported_at = report, now
         self.labelled_models = report.model_names or self.labelled_models
         if report.kv_capacity_tokens:

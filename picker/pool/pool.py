@@ -6,13 +6,19 @@ from collections.abc import Iterable
 from picker.latency.learner import PoolCosts
 from picker.load.ledger import LeaseLimits
 from picker.pool.endpoint import Endpoint
+from picker.pool.health import EjectionRules
 from picker.pool.spec import EndpointSpec
 
 log = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, limits: LeaseLimits, stale_after_seconds: float = 2.0) -> None:
+    def __init__(
+        self, limits: LeaseLimits, stale_after_seconds: float = 2.0, ejection: EjectionRules | None = None
+    ) -> None:
+        self._ejection = ejection or EjectionRules()
+        self._ejected: set[Endpoint] = set()
+        self.ejections_total = 0
         self._limits = limits
         self._stale_after_seconds = stale_after_seconds
         self._costs = PoolCosts()
@@ -42,9 +48,15 @@ class Pool:
         for address, spec in wanted.items():
             if address not in self._ready:
                 returning = self._draining.pop((address, spec.uid), None)
-                self._ready[address] = returning or Endpoint(spec, self._limits, self._costs, now)
+                self._ready[address] = returning or self._new_endpoint(spec, now)
                 log.info("endpoint added", extra={"endpoint": address})
             self._ready[address].spec = spec
+
+    def _new_endpoint(self, spec: EndpointSpec, now: float) -> Endpoint:
+        endpoint = Endpoint(spec, self._limits, self._costs, self._ejection, now)
+        if any(other.ledger.requests for other in self._ready.values()):
+            endpoint.joined_busy_pool_at = now
+        return endpoint
 
     def sweep(self, now: float) -> None:
         """Ages what is known: scrapes go stale, leases expire, drained endpoints are dropped."""
@@ -52,7 +64,19 @@ class Pool:
             if now - endpoint.reported_at > self._stale_after_seconds:
                 endpoint.forget_report()
             endpoint.speed.refresh(now)
+            endpoint.health.check_silence(endpoint.ledger.requests, now)
             if expired := endpoint.ledger.expire(now, endpoint.census):
                 self.leases_expired_total += expired
                 log.warning("leases expired", extra={"endpoint": endpoint.address, "count": expired})
         self._draining = {key: left for key, left in self._draining.items() if left.ledger.requests}
+        self._note_ejections()
+
+    def _note_ejections(self) -> None:
+        ejected = {endpoint for endpoint in self._ready.values() if endpoint.health.ejected}
+        for endpoint in ejected - self._ejected:
+            self.ejections_total += 1
+            log.warning("endpoint ejected", extra={"endpoint": endpoint.address})
+        for endpoint in self._ejected - ejected:
+            if not endpoint.health.ejected:
+                log.info("endpoint restored", extra={"endpoint": endpoint.address})
+        self._ejected = ejected

@@ -22,6 +22,7 @@ MAX_PAGE_BYTES = 8 * 2**20
 _TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _RETRY_SECONDS = 1.0
 _LIST_MODELS_SECONDS = 10.0
+_IDLE_SLOWDOWN = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +113,16 @@ class Scraper:
                     )
             # A pod that is up but has no metrics is asked less often.
             slow = failures > len(METRICS_PATHS) and endpoint.reachable
-            await asyncio.sleep(max(self._settings.interval_seconds, _RETRY_SECONDS if slow else 0))
+            await asyncio.sleep(max(self._pause_seconds(endpoint), _RETRY_SECONDS if slow else 0))
             if slow and len(paths) == 1:
                 paths = deque(known_paths)
+
+    def _pause_seconds(self, endpoint: Endpoint) -> float:
+        """An idle pod's figures change only through outside traffic, so they are read less often."""
+        report, interval = endpoint.report, self._settings.interval_seconds
+        if endpoint.ledger.requests or report.running or report.waiting or not endpoint.reachable:
+            return interval
+        return max(interval, min(_IDLE_SLOWDOWN * interval, _RETRY_SECONDS))
 
     async def _follow_models(self, endpoint: Endpoint) -> None:
         while True:

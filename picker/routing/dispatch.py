@@ -1,8 +1,10 @@
 """One routed request, from its booking to its release."""
 
+import math
 from collections.abc import Sequence
 from enum import StrEnum
 
+from picker.faults import report_fault
 from picker.latency.costs import attention_of, span_between
 from picker.load.demand import Demand
 from picker.load.ledger import Lease, Meter, Standing
@@ -27,7 +29,8 @@ class Outcome(StrEnum):
 class Dispatch:
     def __init__(self, demand: Demand, endpoint: Endpoint, policy: Policy, now: float) -> None:
         self.policy = policy
-        self.fallbacks: Sequence[str] = ()
+        self.fallbacks: Sequence[str] = ()  # offered to any gateway
+        self.spare: str | None = None  # the next best, for our own Envoy configuration
         self.dispatched_at = now
         self.first_token_at: float | None = None
         self.seen_tokens = 0
@@ -58,22 +61,28 @@ class Dispatch:
         ledger.hear(lease, now)
         if new_tokens:
             self.seen_tokens += new_tokens
+            self.endpoint.health.answer_due_at = math.inf
             ledger.set_generated(lease, self.seen_tokens, now)
             if self.first_token_at is None:
                 self.first_token_at, self.estimating = now, False
+                self.endpoint.health.succeeded()
                 self._first_token_meter, self._first_burst_tokens = ledger.read_meter(now), new_tokens
 
-    def advance_estimate(self, now: float) -> None:
+    @property
+    def _output_limit(self) -> int:
         limit = self.demand.max_output_tokens
-        if limit is None:
-            limit = UNSEEN_OUTPUT_LIMIT * self.demand.sequences
+        return UNSEEN_OUTPUT_LIMIT * self.demand.sequences if limit is None else limit
+
+    def advance_estimate(self, now: float) -> None:
         if now <= self._estimated_until:
             return
         ledger = self.endpoint.ledger
         step_seconds = self.endpoint.speed.costs.step_seconds(ledger.decoding_sequences, ledger.decode_tokens)
         self._estimated_steps += (now - self._estimated_until) / step_seconds
         self._estimated_until = now
-        ledger.set_generated(self.lease, min(limit, int(self._estimated_steps) * self.demand.sequences), now)
+        ledger.set_generated(
+            self.lease, min(self._output_limit, int(self._estimated_steps) * self.demand.sequences), now
+        )
 
     def hold_in_queue(self, now: float) -> None:
         """The pod says that it has not started, so any progress that we assumed is taken back."""
@@ -83,14 +92,18 @@ class Dispatch:
         self._estimated_until = max(self._estimated_until, now + own_prefill)
         self._estimated_steps = 0.0
 
-    def release(self, outcome: Outcome, usage: Usage, now: float) -> None:
+    def release(self, outcome: Outcome, usage: Usage, now: float, *, learn: bool) -> None:
         lease, latency = self.lease, None
-        if outcome is Outcome.COMPLETED and lease.standing is Standing.BOOKED and not self._ever_expired:
-            self._learn_speed(usage, now)
-            latency = self.latency(usage, now)
-        elif outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR) and not self.seen_tokens:
-            self._withdraw_prefixes()
-        self._end_lease(latency, now)
+        try:
+            self._judge_endpoint(outcome, now)
+            if outcome is Outcome.COMPLETED and lease.standing is Standing.BOOKED and not self._ever_expired:
+                if learn:
+                    self._learn_speed(usage, now)
+                latency = self.latency(usage, now)
+            elif outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR) and not self.seen_tokens:
+                self._withdraw_prefixes()
+        finally:
+            self._end_lease(latency, now)
 
     def latency(self, usage: Usage, now: float) -> Latency:
         total = now - self.dispatched_at
@@ -100,17 +113,37 @@ class Dispatch:
         tpot = (now - self.first_token_at) / later_tokens if later_tokens >= 1 else None
         return Latency(self.first_token_at - self.dispatched_at, tpot, total)
 
+    def _judge_endpoint(self, outcome: Outcome, now: float) -> None:
+        health = self.endpoint.health
+        if outcome is Outcome.SERVER_ERROR:
+            health.failed(now)
+        elif outcome is Outcome.CLIENT_ERROR:
+            health.answer_due_at = math.inf
+        # A bodyless request, such as a model list, is answered even when the engine behind has died.
+        elif outcome is Outcome.COMPLETED and not self.seen_tokens and self._runs_on_the_engine:
+            health.succeeded()
+
+    @property
+    def _runs_on_the_engine(self) -> bool:
+        return self.demand.api is not Api.OTHER or self.demand.prompt_tokens > 1
+
     def _end_lease(self, latency: Latency | None, now: float) -> None:
         self.endpoint.ledger.release(self.lease, now)
         for observer in self.policy.observers:
-            observer.ended(self.demand, self.endpoint, latency)
+            try:
+                observer.ended(self.demand, self.endpoint, latency)
+            except Exception:
+                report_fault("observer")
 
     def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
         self.demand, self.endpoint = demand, endpoint
         ledger, prefixes, costs = endpoint.ledger, endpoint.prefixes, endpoint.speed.costs
         self.cached_tokens = cached_tokens_on(endpoint, demand)
         for observer in self.policy.observers:
-            observer.picked(demand, Candidate(endpoint, self.cached_tokens))
+            try:
+                observer.picked(demand, Candidate(endpoint, self.cached_tokens))
+            except Exception:
+                report_fault("observer")
         for chain in demand.chains:
             prefixes.add(chain)
         uncached = demand.prompt_tokens - self.cached_tokens
@@ -120,6 +153,10 @@ class Dispatch:
         ledger.book(self.lease, now)
         self._estimated_until = now + costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
         self._estimated_steps = 0.0
+        if self._runs_on_the_engine:
+            unseen_steps = self._output_limit / demand.sequences if self.estimating else 1
+            step_seconds = costs.step_seconds(ledger.sequences, ledger.context_tokens)
+            endpoint.health.sent(self._estimated_until - now + unseen_steps * step_seconds, now)
 
     def _withdraw_prefixes(self) -> None:
         for chain in self.demand.chains:

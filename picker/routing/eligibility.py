@@ -38,6 +38,7 @@ def unknown_model(model: str) -> RejectedError:
     return RejectedError(404, "model_not_found", message)
 
 
-def reachable(endpoints: list[Endpoint]) -> list[Endpoint]:
-    """A dead pod holds no load and would win every pick. If all look dead, the scrapes may be wrong."""
-    return [endpoint for endpoint in endpoints if endpoint.reachable] or endpoints
+def healthy(endpoints: list[Endpoint], now: float) -> list[Endpoint]:
+    """A dead or failing pod holds no load and would win every pick. If all look so, all are tried."""
+    reachable = [endpoint for endpoint in endpoints if endpoint.reachable] or endpoints
+    return [endpoint for endpoint in reachable if endpoint.health.admits(now)] or reachable

@@ -1,6 +1,6 @@
 """The default scorer: the delay that a pick adds, plus a price on each missed target that it risks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from picker.load.demand import Demand
 from picker.routing.delay import Outlook, added_delay, outlook_of, recompute_price
@@ -10,17 +10,18 @@ from picker.routing.policy import Candidate
 SECONDS_PER_MISS = 60.0
 MAX_CANDIDATES_EXAMINED = 16
 LIKELY_MISS = 0.5
+RAMP_START, RAMP_SECONDS = 0.25, 5.0  # a new pod's load, as a share of the others', rises to all of it
 
 
 def least_harm(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
-    """1 for the best. Candidates that cannot be the best get 0 without being priced in full."""
+    """1 for the best. Candidates that cannot be the best are ranked by delay, without pricing misses."""
     outlooks = [outlook_of(demand, candidate) for candidate in candidates]
     price = recompute_price(demand, outlooks)
     delays = [sum(added_delay(demand, outlook, price)) for outlook in outlooks]
     costs: dict[int, float] = {}
     examined: list[Outlook] = []
     least, previous = float("inf"), None
-    for index in sorted(range(len(candidates)), key=delays.__getitem__):
+    for index in sorted(_not_flooded(outlooks, demand.at), key=delays.__getitem__):
         outlook = outlooks[index]
         if previous is not None and not outlook.sequences and delays[index] == delays[previous]:
             costs[index] = costs[previous]  # idle and alike
@@ -33,7 +34,23 @@ def least_harm(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
                 costs[index] = delays[index] + SECONDS_PER_MISS * sum(misses)
                 least, previous = min(least, costs[index]), index
             examined.append(outlook)
-    return [least / costs[index] if index in costs else 0.0 for index in range(len(candidates))]
+    unpriced = least + SECONDS_PER_MISS
+    return [least / costs.get(index, unpriced + delay) for index, delay in enumerate(delays)]
+
+
+def _not_flooded(outlooks: Sequence[Outlook], now: float) -> Iterable[int]:
+    """A new pod is empty, so it would get every request until it drew level, all while it is cold."""
+    ages = [now - outlook.candidate.endpoint.joined_busy_pool_at for outlook in outlooks]
+    settled = [each.sequences for each, age in zip(outlooks, ages, strict=True) if age >= RAMP_SECONDS]
+    if len(settled) in (0, len(outlooks)):
+        return range(len(outlooks))
+    usual = sum(settled) / len(settled)
+    return [
+        index
+        for index, (outlook, age) in enumerate(zip(outlooks, ages, strict=True))
+        if age >= RAMP_SECONDS
+        or outlook.sequences <= 1 + usual * (RAMP_START + (1 - RAMP_START) * age / RAMP_SECONDS)
+    ]
 
 
 def _is_lighter(first: Outlook, second: Outlook) -> bool:

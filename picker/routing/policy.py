@@ -1,15 +1,18 @@
 """A policy: filter the eligible candidates, score those left, pick the best."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Protocol
 
 from picker.errors import RejectedError
+from picker.faults import report_fault
 from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 
 DEFAULT_SCRAPE_INTERVAL_SECONDS = 0.2
+MAX_FALLBACKS = 8
 
 
 class Candidate(NamedTuple):
@@ -37,6 +40,11 @@ def highest_score(totals: Sequence[float], random: Random) -> Sequence[int]:
 class Weighted(NamedTuple):
     scorer: Scorer
     weight: float = 1.0
+
+
+class Ranking(NamedTuple):
+    candidates: list[Candidate]  # the pick, then the next best
+    chosen: int  # how many of them the policy itself would offer to the gateway
 
 
 class Latency(NamedTuple):
@@ -67,13 +75,36 @@ class Policy:
     request_markers: Sequence[RequestMarker] = ()
     reply_markers: Sequence[ReplyMarker] = ()
 
-    def rank(self, demand: Demand, candidates: Sequence[Candidate], random: Random) -> list[Candidate]:
-        """The pick, then any fallbacks."""
+    def rank(self, demand: Demand, candidates: Sequence[Candidate], random: Random) -> Ranking:
+        """A filter that breaks is left out; if a scorer does, the endpoint with the fewest requests wins."""
         for keep in self.filters:
-            if not (candidates := keep(demand, candidates)):
-                raise RejectedError(429, "no_candidates", "The routing filters left no endpoint.")
+            candidates = _filtered(keep, demand, candidates)
         totals = [0.0] * len(candidates)
         for scorer, weight in self.scorers:
-            scores = scorer(demand, candidates)
-            totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
-        return [candidates[index] for index in self.ranker(totals, random)]
+            try:
+                scores = scorer(demand, candidates)
+                totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
+                if math.isnan(sum(totals)):
+                    raise ValueError("a score is not a number")
+            except RejectedError:
+                raise
+            except Exception:
+                report_fault("scorer")
+                totals = [-endpoint.ledger.requests for endpoint, _ in candidates]
+                break
+        chosen = self.ranker(totals, random)
+        rest = sorted(range(len(totals)), key=totals.__getitem__, reverse=True)[: len(chosen) + MAX_FALLBACKS]
+        return Ranking([candidates[index] for index in dict.fromkeys([*chosen, *rest])], len(chosen))
+
+
+def _filtered(keep: Filter, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    try:
+        kept = keep(demand, candidates)
+    except RejectedError:
+        raise
+    except Exception:
+        report_fault("filter")
+        return candidates
+    if not kept:
+        raise RejectedError(429, "no_candidates", "The routing filters left no endpoint.")
+    return kept

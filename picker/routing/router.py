@@ -15,6 +15,7 @@ from picker.routing.dispatch import Dispatch, Outcome, cached_tokens_on
 from picker.routing.policy import Candidate, Policy
 
 SWEEP_INTERVAL_SECONDS = 0.1
+LESSONS_PER_SWEEP = 20  # requests to learn sizes and speeds from; more would teach nothing new
 
 
 class Router:
@@ -29,13 +30,16 @@ class Router:
         catalog: Catalog | None = None,
         filter_by_model: bool = True,
         honour_subset: bool = True,
+        offered_fallbacks: int = 0,
     ) -> None:
         self.pool = pool
         self.policy = policy  # may be replaced at any time: open requests keep the one that picked them
         self.catalog = catalog or Catalog()
         self._honour_subset = honour_subset
+        self._offered_fallbacks = offered_fallbacks
         self.random = random
         self._filter_by_model = filter_by_model
+        self._lessons_left = 10 * LESSONS_PER_SWEEP
         self._sizes = DemandEstimator()
         self._open: dict[Dispatch, None] = {}
 
@@ -47,12 +51,15 @@ class Router:
         hints: Hints = NO_HINTS,
     ) -> Dispatch:
         """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it."""
-        endpoints = self._eligible(payload, subset)
+        endpoints = self._eligible(payload, subset, now)
         demand = self._sizes.estimate(payload, now, hints)
         candidates = [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
-        chosen, *others = self.policy.rank(demand, candidates, self.random)
-        dispatch = Dispatch(demand, chosen.endpoint, self.policy, now)
-        dispatch.fallbacks = [other.endpoint.address for other in others]
+        (pick, *others), chosen = self.policy.rank(demand, candidates, self.random)
+        dispatch = Dispatch(demand, pick.endpoint, self.policy, now)
+        dispatch.fallbacks = [
+            each.endpoint.address for each in others[: max(chosen - 1, self._offered_fallbacks)]
+        ]
+        dispatch.spare = others[0].endpoint.address if others else None
         self._open[dispatch] = None
         return dispatch
 
@@ -62,6 +69,7 @@ class Router:
 
     def served_by(self, dispatch: Dispatch, address: str, now: float) -> None:
         if address != dispatch.endpoint.address and (endpoint := self.pool.find(address)):
+            dispatch.endpoint.health.failed(now)  # the gateway tried it first
             dispatch.rebook(dispatch.demand, endpoint, now)
 
     def finish(self, dispatch: Dispatch, outcome: Outcome, usage: Usage | None, now: float) -> None:
@@ -69,13 +77,17 @@ class Router:
             return
         del self._open[dispatch]
         usage = usage or Usage(None, None, None)
-        dispatch.release(outcome, usage, now)
-        if outcome is Outcome.COMPLETED:
-            output_tokens = usage.output_tokens or dispatch.seen_tokens
-            self._sizes.learn(dispatch.demand, usage.prompt_tokens, output_tokens)
+        learn = outcome is Outcome.COMPLETED and self._lessons_left > 0
+        self._lessons_left -= learn
+        dispatch.release(outcome, usage, now, learn=learn)
+        if learn:
+            self._sizes.learn(
+                dispatch.demand, usage.prompt_tokens, usage.output_tokens or dispatch.seen_tokens
+            )
 
     def sweep(self, now: float) -> None:
         """Call every SWEEP_INTERVAL_SECONDS."""
+        self._lessons_left = min(self._lessons_left + LESSONS_PER_SWEEP, 10 * LESSONS_PER_SWEEP)
         self.pool.sweep(now)
         queued = {endpoint: endpoint.own_waiting for endpoint in self.pool.ready}
         # Pods serve in order of arrival, so those that wait are the newest that the scrape could see.
@@ -89,7 +101,9 @@ class Router:
             elif dispatch.estimating:
                 dispatch.advance_estimate(now)
 
-    def _eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:
+    def _eligible(
+        self, payload: RequestPayload, subset: Collection[str] | None, now: float
+    ) -> list[Endpoint]:
         endpoints = self.pool.ready
         if not endpoints:
             raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")
@@ -102,4 +116,4 @@ class Router:
                 self.pool.unknown_model_requests_total += 1
                 raise eligibility.unknown_model(payload.model)
             endpoints = serving or endpoints
-        return eligibility.reachable(endpoints)
+        return eligibility.healthy(endpoints, now)

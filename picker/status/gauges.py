@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker.extproc.uploads import UploadBudget
+from picker.faults import faults_total
 from picker.pool.endpoint import Endpoint
 from picker.pool.pool import Pool
 
@@ -27,6 +28,7 @@ _LEDGER_GAUGES: dict[str, tuple[str, Callable[[Endpoint], int]]] = {
 
 _ENDPOINT_GAUGES: dict[str, tuple[str, _Reading]] = {
     "reachable": ("0 while the pod refuses connections.", lambda endpoint: endpoint.reachable),
+    "ejected": ("1 while it gets only probes.", lambda endpoint: endpoint.health.ejected),
     "waiting_requests": ("As the pod reports.", lambda endpoint: endpoint.report.waiting),
     "running_requests": ("As the pod reports.", lambda endpoint: endpoint.report.running),
     "kv_usage_ratio": ("As the pod reports.", lambda endpoint: endpoint.report.kv_usage),
@@ -69,6 +71,15 @@ class PoolGauges(Collector):
         yield CounterMetricFamily(
             "tokenway_leases_expired", "Leases taken off by TTL or maximum age.", pool.leases_expired_total
         )
+        yield CounterMetricFamily(
+            "tokenway_ejections", "Endpoints that failed or hung.", pool.ejections_total
+        )
+        faults = CounterMetricFamily(
+            "tokenway_internal_errors", "Bugs that a request survived.", labels=["place"]
+        )
+        for place, count_of_place in faults_total.items():
+            faults.add_metric([place], count_of_place)
+        yield faults
 
     def _by_endpoint(self, name: str, text: str, read: _Reading) -> Metric:
         family = GaugeMetricFamily(f"tokenway_endpoint_{name}", text, labels=["endpoint"])

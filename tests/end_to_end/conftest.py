@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from typing import NamedTuple
 
 import aiohttp
@@ -119,7 +120,7 @@ class Rig:
 async def rig(tmp_path, monkeypatch):
     # With the cycle collector off, load that is released only by a finaliser stays visible.
     (tmp_path / "sitecustomize.py").write_text("import gc\ngc.disable()\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("TOKENWAY_DRAIN_TIMEOUT", "0")
     with (tmp_path / "output").open("ab") as output, Processes(output) as processes:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=False)

@@ -24,7 +24,7 @@ def concurrency(run):
 
 @pytest.mark.parametrize(("system_tokens", "rate"), [(4096, 25), (40, 100)])
 def test_a_shared_system_prompt_pins_no_pod_and_a_new_pod_gets_work(system_tokens, rate):
-    requests = at_rate(hot_prompt(1200, 0, system_tokens), rate)
+    requests = at_rate(hot_prompt(1400, 0, system_tokens), rate)
     run = Replay(PODS, default_policy())
     for number, request in enumerate(requests[:900]):
         run.submit(request)

@@ -11,8 +11,9 @@ import uvloop
 from picker.errors import StartupError
 from picker.extproc.uploads import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_BUFFERED_BYTES
 from picker.latency.features import FeatureSet
-from picker.listeners import ListenSettings
+from picker.listeners import TRANSPORTS, ListenSettings
 from picker.load.ledger import LeaseLimits
+from picker.pool.health import EjectionRules
 from picker.routing.config.loader import ConfigError, PickerConfig, load_config, read_config
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from picker.service import Picker
@@ -37,6 +38,7 @@ _CLUSTER_DRAIN_DELAY_SECONDS = 5.0
 @option("--grpc-port", type=PORT, default=9002, help="The ext-proc port.")
 @option("--grpc-health-port", type=PORT, default=9003, help="gRPC health, without TLS.")
 @option("--metrics-port", type=PORT, default=9090, help="Prometheus metrics.")
+@option("--transport", type=click.Choice(TRANSPORTS), default=TRANSPORTS[0], help="The gRPC server.")
 @switch("--secure-serving", default=True, help="TLS on the ext-proc port.")
 @option("--cert-path", type=_PATH, help="A folder with tls.crt and tls.key.  [default: self-signed]")
 @switch("--enable-cert-reload", default=True, help="Serve a renewed certificate without a restart.")
@@ -47,6 +49,19 @@ _CLUSTER_DRAIN_DELAY_SECONDS = 5.0
 @option("--config-text", help="The same, inline.")
 @switch("--filter-by-model", default=True, help="Route only to pods that list the request's model.")
 @switch("--latency-predictor", default=True, help="Learn latencies, and route by SLO headers.")
+@option("--fallback-endpoints", type=click.IntRange(0, 8), default=0, help="Offered to gateways that retry.")
+@option(
+    "--eject-after-failures",
+    type=click.IntRange(0),
+    default=EjectionRules().failures,
+    help="In a row; 0 never ejects.",
+)
+@option(
+    "--eject-after-silence",
+    type=Duration(),
+    default=f"{EjectionRules().silence_seconds:g}s",
+    help="Of a pod that has work, beyond what that should take.",
+)
 @option("--request-ttl", type=Duration(), default="5m", help="Load with no sign of life is taken off.")
 @option("--request-max-age", type=Duration(), default="1h", help="Any load this old is taken off.")
 @option("--refresh-metrics-interval", type=Duration(), help="Between scrapes of a pod.  [default: 200ms]")
@@ -85,6 +100,7 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
         routing=_routing(flags),
         scraping=_scraping(flags),
         leases=LeaseLimits(flags["request_ttl"], flags["request_max_age"]),
+        ejection=EjectionRules(flags["eject_after_failures"], flags["eject_after_silence"]),
         max_body_bytes=flags["max_body_size"],
         max_buffered_bytes=flags["max_buffered_size"],
         drain_delay_seconds=usual_delay if flags["drain_delay"] is None else flags["drain_delay"],
@@ -98,6 +114,7 @@ def _listeners(flags: dict[str, Any]) -> ListenSettings:
     if flags["metrics_client_ca_file"] and not flags["metrics_cert_dir"]:
         raise click.UsageError("--metrics-client-ca-file needs --metrics-cert-dir")
     return ListenSettings(
+        transport=flags["transport"],
         host=flags["host"],
         grpc_port=flags["grpc_port"],
         health_port=flags["grpc_health_port"],
@@ -124,6 +141,7 @@ def _routing(flags: dict[str, Any]) -> RoutingSettings:
         config_file=flags["config_file"],
         filter_by_model=flags["filter_by_model"],
         honour_subset=not flags["disable_endpoint_subset_filter"],
+        offered_fallbacks=flags["fallback_endpoints"],
         predictor_features=FeatureSet.from_environment(os.environ) if flags["latency_predictor"] else None,
     )
 

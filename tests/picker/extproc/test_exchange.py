@@ -7,13 +7,13 @@ import pytest
 from envoy_data_plane.envoy.config.core import v3 as core
 from envoy_data_plane.envoy.service.ext_proc import v3 as envoy
 from envoy_data_plane.google.protobuf import Struct
-from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
 from picker.extproc import headers
-from picker.extproc.exchange import Exchange, ProtocolError
+from picker.extproc.calls import CallError
+from picker.extproc.exchange import Exchange
 from picker.extproc.uploads import UploadBudget
 from picker.status.traffic import MAX_MODEL_LABELS, TrafficMetrics
 from tests.picker.fixtures import address, new_router
@@ -175,7 +175,7 @@ ANY_MESSAGE = st.sampled_from([bytes(message) for message in MESSAGES]) | st.bin
 def test_no_order_of_messages_leaks_load_or_memory(first, rest):
     proxy = Proxy()
     for message in (first, *rest):
-        with contextlib.suppress(ProtocolError, DecodeError):
+        with contextlib.suppress(CallError):
             list(proxy.exchange.receive(message))
         assert proxy.requests <= 1
     proxy.exchange.close()

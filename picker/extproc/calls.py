@@ -1,0 +1,49 @@
+"""What a transport needs of the things that it serves."""
+
+from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
+from typing import Protocol
+
+from picker.extproc.tls import Certificate
+
+# In place of an answer: the call has more slow work to do, and others should run first.
+PAUSE = b""
+
+
+class Status(IntEnum):
+    """gRPC's codes."""
+
+    OK = 0
+    INVALID_ARGUMENT = 3
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+
+
+class CallError(Exception):
+    """Fails one call."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Call(Protocol):
+    """A transport sends all answers to one message before it feeds the next, and always calls `close`."""
+
+    ended: bool  # once set, the transport finishes the call with OK
+
+    def receive(self, data: bytes) -> Iterable[bytes]: ...
+
+    def close(self) -> None: ...
+
+
+Methods = Mapping[str, Callable[[], Call]]  # by path
+
+
+class Server(Protocol):
+    async def start(self, host: str, port: int, certificate: Certificate | None) -> None: ...
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuses new calls, and cuts those that outlast the grace."""

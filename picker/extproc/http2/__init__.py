@@ -1,0 +1,1 @@
+"""A small gRPC server on asyncio, for ext-proc and health alone. Far cheaper than grpcio."""

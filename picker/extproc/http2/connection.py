@@ -1,0 +1,249 @@
+"""The server's side of one HTTP/2 connection: bytes in, bytes out, no I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from picker.extproc.calls import Methods, Status
+from picker.extproc.http2 import frames, header_blocks
+from picker.extproc.http2.flow import STREAM_WINDOW, MessageLimits, Streams
+from picker.extproc.http2.frames import (
+    DATA,
+    END_STREAM,
+    HEADER,
+    MAX_31_BITS,
+    PADDED,
+    Code,
+    Http2Error,
+    Setting,
+)
+from picker.extproc.http2.stream import Stream
+
+MAX_STREAMS = 40_000
+CONNECTION_WINDOW = 16 * 2**20
+# Every open stream may be reset at once, as when a proxy's clients all go; after that, this many a second.
+RESETS_PER_SECOND = 5000
+_DRAIN_PING = b"draining"
+
+
+@dataclass(slots=True)
+class _HeaderBlock:
+    stream_id: int
+    ends_stream: bool
+    fragments: list[bytes] = field(default_factory=list)
+
+
+class Connection:
+    def __init__(
+        self,
+        methods: Methods,
+        limits: MessageLimits,
+        clock: Callable[[], float],
+        max_streams: int = MAX_STREAMS,
+    ) -> None:
+        self._methods, self._clock, self._max_streams = methods, clock, max_streams
+        self._out: list[bytes] = []
+        self.streams = Streams(self._out, limits)
+        self._headers = header_blocks.HeaderReader()
+        self._unread = b""
+        self._preface_seen = False
+        self.greeted = False  # the peer's settings have come
+        self._block: _HeaderBlock | None = None
+        self._last_stream_id = 0
+        self._uncredited = 0
+        self._resets_allowed, self._resets_counted_at = float(max_streams), clock()
+        self._going_away = False
+        self.error: Http2Error | None = None
+        settings = {
+            Setting.MAX_CONCURRENT_STREAMS: max_streams,
+            Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+            Setting.MAX_HEADER_LIST_SIZE: header_blocks.MAX_HEADER_BYTES,
+        }
+        self._out += (
+            frames.frame(
+                frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*each) for each in settings.items())
+            ),
+            frames.word_frame(frames.WINDOW_UPDATE, 0, CONNECTION_WINDOW - frames.DEFAULT_WINDOW),
+        )
+
+    @property
+    def finished(self) -> bool:
+        """Whether to close the socket, once the output is written."""
+        return self.error is not None or (self._going_away and not self.streams.open)
+
+    def receive(self, data: bytes) -> None:
+        if self.error is not None:
+            return
+        try:
+            data = self._unread + data
+            start = 0 if self._preface_seen else self._read_preface(data)
+            self._unread = data[self._read_frames(data, start) :] if self._preface_seen else data
+        except Http2Error as error:
+            self.error = error
+            self._out.append(frames.goaway(self._last_stream_id, error.code, str(error)))
+            self.close()
+
+    def take_output(self) -> bytes:
+        output = b"".join(self._out)
+        self._out.clear()
+        return output
+
+    def drain(self) -> None:
+        """Streams that are already on their way are still served: the limit is set a round trip later."""
+        self._out += (frames.goaway(MAX_31_BITS, Code.NO_ERROR), frames.frame(frames.PING, 0, 0, _DRAIN_PING))
+
+    def close(self) -> None:
+        for stream in list(self.streams.open.values()):
+            self.streams.drop(stream)
+
+    def _read_preface(self, data: bytes) -> int:
+        if not frames.PREFACE.startswith(data[: len(frames.PREFACE)]):
+            raise Http2Error(Code.PROTOCOL_ERROR, "not HTTP/2; is the peer using TLS, or HTTP/1?")
+        self._preface_seen = len(data) >= len(frames.PREFACE)
+        return len(frames.PREFACE)
+
+    def _read_frames(self, data: bytes, start: int) -> int:
+        while len(data) - start >= HEADER.size:
+            word, flags, stream_id = HEADER.unpack_from(data, start)
+            size, kind = word >> 8, word & 0xFF
+            if size > frames.DEFAULT_FRAME_BYTES:
+                raise Http2Error(Code.FRAME_SIZE_ERROR, "a frame is larger than allowed")
+            end = start + HEADER.size + size
+            if end > len(data):
+                break
+            payload, start = data[end - size : end], end
+            if kind == DATA and self._block is None:
+                self._on_data(flags, stream_id & MAX_31_BITS, payload)
+            else:
+                self._on_control(kind, flags, stream_id & MAX_31_BITS, payload)
+        return start
+
+    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
+        self._uncredited += len(payload)
+        if self._uncredited >= CONNECTION_WINDOW // 4:
+            self._out.append(frames.word_frame(frames.WINDOW_UPDATE, 0, self._uncredited))
+            self._uncredited = 0
+        data = frames.without_padding(payload) if flags & PADDED else payload
+        if (stream := self._find(stream_id)) is not None:
+            self.streams.feed(stream, data, len(payload), bool(flags & END_STREAM))
+
+    def _find(self, stream_id: int) -> Stream | None:
+        """None for a stream that has closed, whose last frames may still be arriving."""
+        stream = self.streams.open.get(stream_id)
+        if stream is None and (stream_id > self._last_stream_id or stream_id % 2 == 0):
+            raise Http2Error(Code.PROTOCOL_ERROR, "a frame for a stream that was never opened")
+        return stream
+
+    def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        expected_stream = self._block and self._block.stream_id
+        if expected_stream != (stream_id if kind == frames.CONTINUATION else None):
+            raise Http2Error(Code.PROTOCOL_ERROR, "a header block's frames must be adjacent")
+        if not self.greeted and kind != frames.SETTINGS:
+            raise Http2Error(Code.PROTOCOL_ERROR, "the first frame must be SETTINGS")
+        if stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
+            raise Http2Error(Code.PROTOCOL_ERROR, "a connection's frame names a stream")
+        match kind:
+            case frames.HEADERS | frames.CONTINUATION:
+                self._on_header_fragment(flags, stream_id, payload)
+            case frames.RST_STREAM:
+                self._on_reset(stream_id, payload)
+            case frames.WINDOW_UPDATE:
+                self._on_window_update(stream_id, payload)
+            case frames.SETTINGS:
+                self._on_settings(flags, payload)
+            case frames.PING:
+                self._on_ping(flags, payload)
+            case frames.PRIORITY:
+                frames.require_size(payload, 5)
+            case frames.PUSH_PROMISE:
+                raise Http2Error(Code.PROTOCOL_ERROR, "a client cannot push")
+            # A peer's GOAWAY concerns only pushed streams, and unknown frames must be ignored.
+
+    def _on_header_fragment(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if self._block is None:
+            self._block = _HeaderBlock(stream_id, bool(flags & END_STREAM))
+            payload = frames.without_padding(payload) if flags & PADDED else payload
+            if flags & frames.HAS_PRIORITY:
+                frames.require_size(payload[:5], 5)
+                payload = payload[5:]
+        block = self._block
+        block.fragments.append(payload)
+        too_long = sum(map(len, block.fragments)) > header_blocks.MAX_HEADER_BYTES
+        if too_long or len(block.fragments) > header_blocks.MAX_FRAGMENTS:
+            raise Http2Error(Code.ENHANCE_YOUR_CALM, "the headers are too large")
+        if flags & frames.END_HEADERS:
+            self._block = None
+            # Decoded even for a stream that is refused or closed, to keep the shared table in step.
+            self._on_headers(block, self._headers.read(b"".join(block.fragments)))
+
+    def _on_headers(self, block: _HeaderBlock, head: header_blocks.RequestHead) -> None:
+        stream_id = block.stream_id
+        if stream_id > self._last_stream_id and stream_id % 2:
+            self._last_stream_id = stream_id
+            stream = self._open(stream_id, head)
+        elif (stream := self._find(stream_id)) is not None and not block.ends_stream:
+            raise Http2Error(Code.PROTOCOL_ERROR, "trailers must end their stream")
+        if stream is not None and block.ends_stream:
+            self.streams.feed(stream, b"", 0, last=True)
+
+    def _open(self, stream_id: int, head: header_blocks.RequestHead) -> Stream | None:
+        code = Code.REFUSED_STREAM
+        if not self._going_away and len(self.streams.open) < self._max_streams:
+            if head.is_grpc and head.path in self._methods:
+                return self.streams.start(stream_id, self._methods[head.path]())
+            unknown_method = header_blocks.trailers(Status.UNIMPLEMENTED, "unknown method", alone=True)
+            block, code = unknown_method if head.is_grpc else header_blocks.response_head(415), Code.NO_ERROR
+            self._out.append(frames.frame(frames.HEADERS, frames.END_HEADERS | END_STREAM, stream_id, block))
+        self._out.append(frames.word_frame(frames.RST_STREAM, stream_id, code))
+        self._count_reset()
+        return None
+
+    def _on_reset(self, stream_id: int, payload: bytes) -> None:
+        frames.require_size(payload, 4)
+        if (stream := self._find(stream_id)) is not None:
+            self.streams.drop(stream)
+            self._count_reset()
+
+    def _count_reset(self) -> None:
+        now = self._clock()
+        earned = (now - self._resets_counted_at) * RESETS_PER_SECOND
+        self._resets_allowed = min(self._resets_allowed + earned, self._max_streams) - 1
+        self._resets_counted_at = now
+        if self._resets_allowed < 0:
+            raise Http2Error(Code.ENHANCE_YOUR_CALM, "too many streams were reset")
+
+    def _on_window_update(self, stream_id: int, payload: bytes) -> None:
+        frames.require_size(payload, 4)
+        increment = int.from_bytes(payload) & MAX_31_BITS
+        if not increment:
+            raise Http2Error(Code.PROTOCOL_ERROR, "a window update of zero")
+        if not stream_id:
+            self.streams.widen_connection(increment)
+        elif (stream := self._find(stream_id)) is not None:
+            self.streams.widen(stream, increment)
+
+    def _on_settings(self, flags: int, payload: bytes) -> None:
+        if flags & frames.ACK:
+            frames.require_size(payload, 0)
+            return
+        frames.require_size(payload, len(payload) - len(payload) % frames.SETTING.size)
+        for name, value in dict(frames.SETTING.iter_unpack(payload)).items():
+            if name == Setting.INITIAL_WINDOW_SIZE:
+                if value > MAX_31_BITS:
+                    raise Http2Error(Code.FLOW_CONTROL_ERROR, "the initial window is too large")
+                self.streams.set_initial_window(value)
+            elif name == Setting.MAX_FRAME_SIZE:
+                if not frames.DEFAULT_FRAME_BYTES <= value <= frames.LARGEST_FRAME_BYTES:
+                    raise Http2Error(Code.PROTOCOL_ERROR, "the largest frame size is out of range")
+                self.streams.max_frame_bytes = value
+            elif name == Setting.ENABLE_PUSH and value > 1:
+                raise Http2Error(Code.PROTOCOL_ERROR, "ENABLE_PUSH must be 0 or 1")
+        self.greeted = True
+        self._out.append(frames.frame(frames.SETTINGS, frames.ACK, 0))
+
+    def _on_ping(self, flags: int, payload: bytes) -> None:
+        frames.require_size(payload, 8)
+        if not flags & frames.ACK:
+            self._out.append(frames.frame(frames.PING, frames.ACK, 0, payload))
+        elif payload == _DRAIN_PING and not self._going_away:
+            self._going_away = True
+            self._out.append(frames.goaway(self._last_stream_id, Code.NO_ERROR))

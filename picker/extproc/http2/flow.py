@@ -1,0 +1,180 @@
+"""Runs a connection's calls within HTTP/2 flow control.
+
+A stream whose answers cannot be sent is fed no more messages and given no more window, so a slow
+client slows its own pod and nobody else. The connection's window is always given back.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from picker.extproc.calls import PAUSE, Call, CallError, Status
+from picker.extproc.http2 import frames, header_blocks
+from picker.extproc.http2.frames import DATA, END_HEADERS, END_STREAM, HEADER, HEADERS, Code, Http2Error
+from picker.extproc.http2.stream import PREFIX, Stream
+
+log = logging.getLogger(__name__)
+
+STREAM_WINDOW = 256 * 1024
+TURN_BYTES = 256 * 1024  # written at a time, so that a large body leaves room for other streams
+_RESPONSE_HEAD = header_blocks.response_head()
+
+
+@dataclass(slots=True)
+class MessageLimits:
+    """Shared by all connections of a server."""
+
+    max_bytes: int
+    max_held_bytes: int  # in messages that are incomplete or waiting
+    held_bytes: int = 0
+
+
+class Streams:
+    def __init__(self, out: list[bytes], limits: MessageLimits) -> None:
+        self._out = out
+        self._limits = limits
+        self.open: dict[int, Stream] = {}
+        self._blocked: dict[Stream, None] = {}  # for the connection's window or for their turn; oldest first
+        self._send_window = frames.DEFAULT_WINDOW
+        self._initial_window = frames.DEFAULT_WINDOW
+        self._turn_bytes = TURN_BYTES
+        self.max_frame_bytes = frames.DEFAULT_FRAME_BYTES
+
+    @property
+    def wants_turn(self) -> bool:
+        return bool(self._blocked) and self._send_window > 0
+
+    def start(self, stream_id: int, call: Call) -> Stream:
+        self.open[stream_id] = stream = Stream(stream_id, call, self._initial_window)
+        return stream
+
+    def renew_allowance(self) -> None:
+        self._turn_bytes = TURN_BYTES
+
+    def new_turn(self) -> None:
+        """Call when what was written has been handed to a socket that has room."""
+        self.renew_allowance()
+        for stream in list(self._blocked):
+            if self._send_window <= 0 or self._turn_bytes <= 0:
+                break
+            del self._blocked[stream]
+            self._pump(stream)
+
+    def feed(self, stream: Stream, data: bytes, frame_bytes: int, last: bool) -> None:
+        stream.uncredited += frame_bytes
+        if stream.peer_ended or stream.uncredited > STREAM_WINDOW:
+            self.reset(stream, Code.STREAM_CLOSED if stream.peer_ended else Code.FLOW_CONTROL_ERROR)
+            return
+        stream.peer_ended = last
+        size = len(data) - PREFIX.size
+        idle = stream.answers is None and not stream.inbox
+        if idle and 0 <= size <= self._limits.max_bytes and data.startswith(PREFIX.pack(0, size)):
+            self._pump(stream, data[PREFIX.size :])  # one whole message, as nearly every frame is
+            return
+        stream.inbox += data
+        self._limits.held_bytes += len(data)
+        if stream not in self._blocked:
+            self._pump(stream)
+        if stream.inbox and self._limits.held_bytes > self._limits.max_held_bytes:
+            self._finish(stream, Status.RESOURCE_EXHAUSTED, "too many bytes are waiting in messages")
+
+    def widen_connection(self, increment: int) -> None:
+        self._send_window += increment
+        if self._send_window > frames.MAX_31_BITS:
+            raise Http2Error(Code.FLOW_CONTROL_ERROR, "the connection's window overflowed")
+
+    def widen(self, stream: Stream, increment: int) -> None:
+        stream.send_window += increment
+        if stream.send_window > frames.MAX_31_BITS:
+            self.reset(stream, Code.FLOW_CONTROL_ERROR)
+        elif stream.unsent:
+            self._blocked[stream] = None
+
+    def set_initial_window(self, size: int) -> None:
+        change, self._initial_window = size - self._initial_window, size
+        if change:
+            for stream in list(self.open.values()):
+                self.widen(stream, change)
+
+    def reset(self, stream: Stream, code: Code) -> None:
+        self._out.append(frames.word_frame(frames.RST_STREAM, stream.id, code))
+        self.drop(stream)
+
+    def drop(self, stream: Stream) -> None:
+        del self.open[stream.id]
+        self._blocked.pop(stream, None)
+        self._limits.held_bytes -= len(stream.inbox)
+        stream.inbox.clear()
+        stream.answers = None
+        stream.call.close()
+
+    def _pump(self, stream: Stream, message: bytes | None = None) -> None:
+        try:
+            if message is not None:
+                stream.answers = iter(stream.call.receive(message))
+            while True:
+                if not self._send_answers(stream):
+                    return
+                if stream.call.ended or not stream.inbox:
+                    break
+                if (message := stream.take_message(self._limits.max_bytes)) is None:
+                    break
+                self._limits.held_bytes -= PREFIX.size + len(message)
+                stream.answers = iter(stream.call.receive(message))
+        except CallError as error:
+            self._finish(stream, error.status, str(error))
+        except Exception:
+            log.exception("a call failed")
+            self._finish(stream, Status.INTERNAL, "internal error")
+        else:
+            self._after_answers(stream)
+
+    def _after_answers(self, stream: Stream) -> None:
+        if stream.call.ended or (stream.peer_ended and not stream.inbox):
+            self._finish(stream, Status.OK, "")
+        elif stream.peer_ended:
+            self._finish(stream, Status.INTERNAL, "the stream ended inside a message")
+        elif stream.uncredited >= STREAM_WINDOW // 4:
+            self._out.append(frames.word_frame(frames.WINDOW_UPDATE, stream.id, stream.uncredited))
+            stream.uncredited = 0
+
+    def _send_answers(self, stream: Stream) -> bool:
+        """Whether all of them are out."""
+        if stream.answers is None:
+            return True
+        if stream.unsent and not self._send(stream, stream.unsent):
+            return False
+        for answer in stream.answers:
+            if answer == PAUSE:
+                self._blocked[stream] = None
+                return False
+            if not stream.head_sent:
+                stream.head_sent = True
+                self._out.append(frames.frame(HEADERS, END_HEADERS, stream.id, _RESPONSE_HEAD))
+            if not self._send(stream, PREFIX.pack(0, len(answer)) + answer):
+                return False
+        stream.answers = None
+        return True
+
+    def _send(self, stream: Stream, data: bytes) -> bool:
+        size = len(data)
+        # A message that fits one frame needs no turn: tokens must not wait behind somebody's upload.
+        turn = size if size <= frames.DEFAULT_FRAME_BYTES else self._turn_bytes
+        allowed = max(0, min(size, stream.send_window, self._send_window, turn))
+        for start in range(0, allowed, self.max_frame_bytes):
+            piece = data[start : min(allowed, start + self.max_frame_bytes)]
+            self._out += (HEADER.pack(len(piece) << 8 | DATA, 0, stream.id), piece)
+        stream.send_window -= allowed
+        self._send_window -= allowed
+        self._turn_bytes -= allowed
+        stream.unsent = data[allowed:]
+        if stream.unsent and stream.send_window > 0:
+            self._blocked[stream] = None
+        return allowed == size
+
+    def _finish(self, stream: Stream, status: Status, message: str) -> None:
+        block = header_blocks.trailers(status, message, alone=not stream.head_sent)
+        self._out.append(frames.frame(HEADERS, END_HEADERS | END_STREAM, stream.id, block))
+        if stream.peer_ended:
+            self.drop(stream)
+        else:
+            self.reset(stream, Code.NO_ERROR)

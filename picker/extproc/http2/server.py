@@ -1,0 +1,140 @@
+"""Puts connections on asyncio sockets, with one write for each read."""
+
+import asyncio
+import logging
+import socket
+import ssl
+import time
+from typing import cast
+
+from picker.extproc.calls import Methods
+from picker.extproc.http2.connection import Connection
+from picker.extproc.http2.flow import MessageLimits
+from picker.extproc.tls import Certificate
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 1024
+GREETING_SECONDS = 10.0
+_KEEPALIVE_IDLE_SECONDS = 60
+
+
+class _Socket(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, connection: Connection, everyone: set["_Socket"]) -> None:
+        self._connection = connection
+        self._everyone = everyone
+        self._writable = True
+        self._turn_is_due = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if len(self._everyone) >= MAX_CONNECTIONS:
+            log.warning("connection refused", extra={"limit": MAX_CONNECTIONS})
+            self.abort()
+            return
+        self._everyone.add(self)
+        _keep_alive(transport.get_extra_info("socket"))
+        asyncio.get_running_loop().call_later(GREETING_SECONDS, self._abort_if_silent)
+        self._flush()
+
+    def data_received(self, data: bytes) -> None:
+        self._connection.streams.renew_allowance()
+        self._connection.receive(data)
+        self._flush()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._everyone.discard(self)
+        self._connection.close()
+        if self._connection.error:
+            log.warning("bad HTTP/2 from a peer", extra={"error": str(self._connection.error)})
+
+    def pause_writing(self) -> None:
+        # A peer that does not read must not be able to make us queue answers, even to its pings.
+        self._writable = False
+        self._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._transport.resume_reading()
+        self._schedule_turn()
+
+    def drain(self) -> None:
+        self._connection.drain()
+        self._flush()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _flush(self) -> None:
+        connection = self._connection
+        if self._transport.is_closing():
+            return
+        if output := connection.take_output():
+            self._transport.write(output)
+        if connection.finished:
+            self._transport.close()
+        elif self._writable and connection.streams.wants_turn:
+            self._schedule_turn()
+
+    def _schedule_turn(self) -> None:
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            asyncio.get_running_loop().call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._turn_is_due = False
+        if self._writable:
+            self._connection.streams.new_turn()
+            self._flush()
+
+    def _abort_if_silent(self) -> None:
+        if not self._connection.greeted:
+            self.abort()
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    """A proxy whose node dies sends nothing, and would keep its streams open for ever."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_SECONDS)
+
+
+class Http2Server:
+    _listener: asyncio.Server
+
+    def __init__(self, methods: Methods, limits: MessageLimits) -> None:
+        self._methods, self._limits = methods, limits
+        self._sockets: set[_Socket] = set()
+
+    async def start(self, host: str, port: int, certificate: Certificate | None) -> None:
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: _Socket(Connection(self._methods, self._limits, time.monotonic), self._sockets),
+            host,
+            port,
+            ssl=_reloading_context(certificate) if certificate else None,
+            ssl_handshake_timeout=GREETING_SECONDS if certificate else None,
+        )
+
+    async def stop(self, grace_seconds: float) -> None:
+        self._listener.close()
+        for each in list(self._sockets):
+            each.drain()
+        deadline = time.monotonic() + grace_seconds
+        while self._sockets and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        for each in list(self._sockets):
+            each.abort()
+
+
+def _reloading_context(certificate: Certificate) -> ssl.SSLContext:
+    def before_handshake(
+        connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: ssl.SSLSocket
+    ) -> None:
+        certificate.renewed()
+        connection.context = certificate.context
+
+    first = certificate.context
+    first.sni_callback = before_handshake  # type: ignore[assignment]
+    return first

@@ -1,0 +1,39 @@
+"""One call on a connection: gRPC's message framing, and what waits in each direction."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from picker.extproc.calls import Call, CallError, Status
+
+PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its length
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    id: int
+    call: Call
+    send_window: int
+    uncredited: int = 0  # received bytes that the peer has not been given window for again
+    inbox: bytearray = field(default_factory=bytearray)
+    # One message is answered at a time. The rest wait in the inbox, which the window bounds.
+    answers: Iterator[bytes] | None = None
+    unsent: bytes = b""
+    head_sent: bool = False
+    peer_ended: bool = False
+
+    def take_message(self, max_bytes: int) -> bytes | None:
+        inbox = self.inbox
+        if len(inbox) < PREFIX.size:
+            return None
+        compressed, size = PREFIX.unpack_from(inbox)
+        if compressed:
+            raise CallError(Status.UNIMPLEMENTED, "compressed messages are not supported")
+        if size > max_bytes:
+            raise CallError(Status.RESOURCE_EXHAUSTED, f"a message is over the limit of {max_bytes} bytes")
+        end = PREFIX.size + size
+        if len(inbox) < end:
+            return None
+        message = bytes(memoryview(inbox)[PREFIX.size : end])
+        del inbox[:end]
+        return message
