@@ -35,33 +35,29 @@ def proceed(
     spare: str | None = None,
 ) -> bytes:
     """Lets the stage go on, with any changes. The destinations go in both header and metadata."""
-    # Serialised messages merge when they are joined, so the parts that repeat are made only once.
-    answer = _directions(stage, tuple(destinations), spare)
-    set_headers = {name: value for name, value in (set_headers or {}).items() if name != headers.DESTINATION}
-    if not set_headers and not remove_headers and body is None:
-        return answer
-    message = wire.ProcessingResponse()
-    common: wire.CommonResponse = getattr(message, stage).response
-    kept = (*set_headers, headers.DESTINATION) if destinations else set_headers
-    _mutate(common.header_mutation, set_headers, [name for name in remove_headers if name not in kept])
-    if body is not None:
-        common.body_mutation.body = body
-    return answer + message.SerializeToString()
-
-
-@functools.lru_cache(maxsize=4096)
-def _directions(stage: Stage, destinations: tuple[str, ...], spare: str | None) -> bytes:
     message = wire.ProcessingResponse()
     common: wire.CommonResponse = getattr(message, stage).response
     common.SetInParent()
+    if body is not None:
+        common.body_mutation.body = body
+    metadata = b""
     if destinations:
         listed = ",".join(destinations)
-        attempts = dict(zip(headers.ATTEMPT_KEYS, (destinations[0], spare or destinations[0]), strict=True))
-        message.dynamic_metadata.update(
-            {headers.LB_NAMESPACE: {headers.DESTINATION: listed}, headers.OWN_NAMESPACE: attempts}
-        )
-        _mutate(common.header_mutation, {headers.DESTINATION: listed}, ())
+        set_headers = {**(set_headers or {}), headers.DESTINATION: listed}
+        metadata = _metadata(listed, destinations[0], spare or destinations[0])
         common.clear_route_cache = True
+    if set_headers or remove_headers:
+        _mutate(common.header_mutation, set_headers or {}, remove_headers)
+    return message.SerializeToString() + metadata  # a message is just its fields, one after another
+
+
+@functools.lru_cache(maxsize=4096)
+def _metadata(listed: str, *attempts: str) -> bytes:
+    message = wire.ProcessingResponse()
+    own = dict(zip(headers.ATTEMPT_KEYS, attempts, strict=True))
+    message.dynamic_metadata.update(
+        {headers.LB_NAMESPACE: {headers.DESTINATION: listed}, headers.OWN_NAMESPACE: own}
+    )
     return message.SerializeToString()
 
 
@@ -112,9 +108,7 @@ def rejection(error: RejectedError) -> bytes:
 
 
 def _mutate(mutation: wire.HeaderMutation, to_set: Mapping[str, str], to_remove: Sequence[str]) -> None:
-    mutation.remove_headers.extend(to_remove)
+    mutation.remove_headers.extend(name for name in to_remove if name not in to_set)
     for name, value in to_set.items():
-        mutation.set_headers.add(
-            header=wire.HeaderValue(key=name.encode(), raw_value=value.encode()),
-            append_action=wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD,
-        )
+        option = mutation.set_headers.add(append_action=wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD)
+        option.header.key, option.header.raw_value = name.encode(), value.encode()

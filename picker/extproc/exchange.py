@@ -36,19 +36,22 @@ class Exchange:
         self._settled = False
         self.ended = False
 
-    def receive(self, data: bytes) -> Iterator[bytes]:
-        if self.ended:
-            return
+    def receive(self, data: bytes) -> Iterable[bytes]:
         try:
-            yield from self._handle(wire.ProcessingRequest.FromString(data), self._clock())
-        except RejectedError as error:
-            self.ended = True
-            self._metrics.rejected(error, self._request.request_id)
-            self._settle(Outcome.CLIENT_ERROR)
-            self._request.close()
-            yield answers.rejection(error)
+            message = wire.ProcessingRequest.FromString(data)
         except DecodeError:
             raise _protocol_error("a message is not a ProcessingRequest") from None
+        if self.ended:
+            return ()
+        if not message.HasField("response_body"):
+            return self._answer(message)
+        # Every token comes this way.
+        reply, body = self._reply or self._current_reply(), message.response_body
+        to_send = reply.on_body(body.body, self._clock(), body.end_of_stream)
+        # Before the last piece leaves: a client that has its whole reply finds the load gone.
+        if reply.ended:
+            self._settle(reply.outcome(complete=True))
+        return to_send
 
     def close(self) -> None:
         """Ends the request, however far it got. Safe to call again."""
@@ -58,10 +61,18 @@ class Exchange:
         else:
             self._settle(self._reply.outcome(complete=self._reply_mode == wire.NONE))
 
+    def _answer(self, message: wire.ProcessingRequest) -> Iterator[bytes]:
+        try:
+            yield from self._handle(message, self._clock())
+        except RejectedError as error:
+            self.ended = True
+            self._metrics.rejected(error, self._request.request_id)
+            self._settle(Outcome.CLIENT_ERROR)
+            self._request.close()
+            yield answers.rejection(error)
+
     def _handle(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
         kind = message.WhichOneof("request")
-        if kind == "response_body":
-            return self._on_reply_body(message.response_body, now)
         if message.HasField("protocol_config"):
             self._reply_mode = message.protocol_config.response_body_mode
         # A stream can also open with a reply: a filter ahead of ours, such as a login check, made it.
@@ -104,14 +115,6 @@ class Exchange:
         elif self._reply_mode == wire.NONE:
             _warn_of_unseen_replies()
         return [self._reply.answer_headers(marks)]
-
-    def _on_reply_body(self, body: wire.HttpBody, now: float) -> Iterable[bytes]:
-        reply = self._current_reply()
-        to_send = reply.on_body(body.body, now, last=body.end_of_stream)
-        # Before the last piece leaves: a client that has its whole reply finds the load gone.
-        if reply.ended:
-            self._settle(reply.outcome(complete=True))
-        return to_send
 
     def _current_reply(self) -> ReplyHalf:
         if self._reply is None:  # the proxy is set to skip response headers

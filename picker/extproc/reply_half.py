@@ -9,6 +9,7 @@ from picker.payloads.reply import ReplyReader
 from picker.payloads.rewrite import ModelRestorer
 from picker.routing.dispatch import Dispatch, Outcome
 
+_PROCEED_WITH_HEADERS = answers.proceed("response_headers")
 _PROCEED_WITH_BODY = answers.proceed("response_body")
 
 
@@ -37,9 +38,11 @@ class ReplyHalf:
 
     def answer_headers(self, marks: Mapping[str, str]) -> bytes:
         stale = ["content-length"] if self._restorer else []
+        if not marks and not stale:
+            return _PROCEED_WITH_HEADERS
         return answers.proceed("response_headers", set_headers=marks, remove_headers=stale)
 
-    def on_body(self, chunk: bytes, now: float, *, last: bool) -> Iterable[bytes]:
+    def on_body(self, chunk: bytes, now: float, last: bool) -> Iterable[bytes]:
         self.body_bytes += len(chunk)
         # A client that knows the length is done before Envoy's closing empty chunk, and may hang up.
         ends = not self.ended and (last or self.body_bytes == self._declared_bytes)

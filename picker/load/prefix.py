@@ -55,19 +55,30 @@ def hash_prompt(prompt: Prompt, seed: int, tokens_per_byte: float) -> BlockChain
     for segment in prompt:
         data, size = memoryview(segment.data), len(segment.data)
         tokens = size * tokens_per_byte if segment.tokens is None else segment.tokens
-        start = 0
-        while start < size:
-            if len(hashes) == MAX_BLOCKS_PER_PROMPT:
-                return BlockChain(hashes, token_offsets)
-            block_bytes = min(MAX_BLOCK_BYTES, max(MIN_BLOCK_BYTES, (bytes_before + start) // 8))
-            end = min(size, start + block_bytes)
-            seed = xxh3_64_intdigest(data[start:end], seed)
-            hashes.append(seed)
-            token_offsets.append(int(tokens_before + tokens * end / size))
+        ends = _block_ends(bytes_before, size)[: MAX_BLOCKS_PER_PROMPT - len(hashes)]
+        start, per_byte = 0, tokens / (size or 1)
+        for end in ends:
+            hashes.append(seed := xxh3_64_intdigest(data[start:end], seed))
             start = end
+        token_offsets += [int(tokens_before + per_byte * end + 1e-6) for end in ends]
+        if len(hashes) == MAX_BLOCKS_PER_PROMPT:
+            break
         bytes_before += size
         tokens_before += tokens
     return BlockChain(hashes, token_offsets)
+
+
+def _block_ends(offset: int, size: int) -> list[int]:
+    """Within a segment of `size` bytes that starts `offset` bytes into its prompt."""
+    ends, end = [], 0
+    while end < size and (block_bytes := (offset + end) // 8) < MAX_BLOCK_BYTES:
+        end += block_bytes if block_bytes > MIN_BLOCK_BYTES else MIN_BLOCK_BYTES
+        ends.append(end)
+    last = min(size, MAX_BLOCKS_PER_PROMPT * MAX_BLOCK_BYTES)
+    ends += range(end + MAX_BLOCK_BYTES, last + MAX_BLOCK_BYTES, MAX_BLOCK_BYTES)
+    if ends and ends[-1] > size:
+        ends[-1] = size
+    return ends
 
 
 class PrefixIndex:
@@ -94,27 +105,30 @@ class PrefixIndex:
         return chain.leading_blocks_in(self._block_tokens)
 
     def matched_tokens(self, chain: BlockChain) -> int:
-        return chain.token_offsets[self.matched_blocks(chain)]
+        return chain.token_offsets[chain.leading_blocks_in(self._block_tokens)]
 
     def popularity(self, chain: BlockChain) -> int:
         """How many of the latest prompts here matched up to the same block as this one does."""
-        block = self._last_matched(chain)
-        return 0 if block is None else self._recent_matches.count(block)
+        matched = self.matched_blocks(chain)
+        return self._recent_matches.count(chain.hashes[matched - 1]) if matched else 0
 
     def add(self, chain: BlockChain) -> None:
         # Evicting first, not last, means that an oversized prompt, which the pod is about to
         # refuse, displaces nothing if it is withdrawn before the next pick.
         self._evict()
-        self._recent_matches.append(self._last_matched(chain))
-        blocks, offsets = self._block_tokens, chain.token_offsets
-        for index in range(len(chain.hashes) - 1, -1, -1):
-            block = chain.hashes[index]
+        blocks, (hashes, offsets) = self._block_tokens, chain
+        matched = chain.leading_blocks_in(blocks)
+        self._recent_matches.append(hashes[matched - 1] if matched else None)
+        added = 0
+        for index in range(len(hashes) - 1, -1, -1):
+            block = hashes[index]
             if block in blocks:
                 blocks.move_to_end(block)
                 self._reused.add(block)
             else:
                 blocks[block] = tokens = offsets[index + 1] - offsets[index]
-                self.tokens += tokens
+                added += tokens
+        self.tokens += added
 
     def withdraw(self, chain: BlockChain) -> None:
         """Takes back a request that the pod never ran, but not the blocks that it shares with others."""
@@ -126,10 +140,6 @@ class PrefixIndex:
         self._block_tokens.clear()
         self._reused.clear()
         self.tokens = 0
-
-    def _last_matched(self, chain: BlockChain) -> int | None:
-        matched = self.matched_blocks(chain)
-        return chain.hashes[matched - 1] if matched else None
 
     def _evict(self) -> None:
         blocks = self._block_tokens

@@ -13,6 +13,7 @@ from picker.pool.endpoint import Endpoint
 from picker.pool.pages import METRICS_PATHS, read_metrics, read_models
 from picker.pool.pod_metrics import PodMetricsSettings
 from picker.pool.pool import Pool
+from picker.routing.policy import DEFAULT_SCRAPE_INTERVAL_SECONDS
 
 __all__ = ["PodMetricsSettings", "ScrapeSettings", "Scraper"]
 
@@ -22,7 +23,8 @@ MAX_PAGE_BYTES = 8 * 2**20
 _TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _RETRY_SECONDS = 1.0
 _LIST_MODELS_SECONDS = 10.0
-_IDLE_SLOWDOWN = 5
+_CALM_SLOWDOWN = 5
+_ROOMY_KV_USAGE = 0.7
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +120,15 @@ class Scraper:
                 paths = deque(known_paths)
 
     def _pause_seconds(self, endpoint: Endpoint) -> float:
-        """An idle pod's figures change only through outside traffic, so they are read less often."""
-        report, interval = endpoint.report, self._settings.interval_seconds
-        if endpoint.ledger.requests or report.running or report.waiting or not endpoint.reachable:
+        """While a pod holds just what the ledger says, with room to spare, a scrape has little to add."""
+        report, ledger, interval = endpoint.report, endpoint.ledger, self._settings.interval_seconds
+        fullness = max(report.kv_usage or 0, ledger.context_tokens / endpoint.prefixes.capacity_tokens)
+        surprising = report.waiting or endpoint.outside.running or not endpoint.reachable
+        # A policy that asks for frequent scrapes routes by them.
+        relied_on = ledger.requests and interval < DEFAULT_SCRAPE_INTERVAL_SECONDS
+        if surprising or relied_on or fullness > _ROOMY_KV_USAGE:
             return interval
-        return max(interval, min(_IDLE_SLOWDOWN * interval, _RETRY_SECONDS))
+        return max(interval, min(_CALM_SLOWDOWN * interval, _RETRY_SECONDS))
 
     async def _follow_models(self, endpoint: Endpoint) -> None:
         while True:

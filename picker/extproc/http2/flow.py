@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 STREAM_WINDOW = 256 * 1024
 TURN_BYTES = 256 * 1024  # written at a time, so that a large body leaves room for other streams
+_CREDIT_BYTES = STREAM_WINDOW // 4
 _RESPONSE_HEAD = header_blocks.response_head()
 
 
@@ -126,14 +127,15 @@ class Streams:
             log.exception("a call failed")
             self._finish(stream, Status.INTERNAL, "internal error")
         else:
-            self._after_answers(stream)
+            if stream.peer_ended or stream.uncredited >= _CREDIT_BYTES or stream.call.ended:
+                self._after_answers(stream)
 
     def _after_answers(self, stream: Stream) -> None:
         if stream.call.ended or (stream.peer_ended and not stream.inbox):
             self._finish(stream, Status.OK, "")
         elif stream.peer_ended:
             self._finish(stream, Status.INTERNAL, "the stream ended inside a message")
-        elif stream.uncredited >= STREAM_WINDOW // 4:
+        else:
             self._out.append(frames.word_frame(frames.WINDOW_UPDATE, stream.id, stream.uncredited))
             stream.uncredited = 0
 
@@ -158,8 +160,13 @@ class Streams:
     def _send(self, stream: Stream, data: bytes) -> bool:
         size = len(data)
         # A message that fits one frame needs no turn: tokens must not wait behind somebody's upload.
-        turn = size if size <= frames.DEFAULT_FRAME_BYTES else self._turn_bytes
-        allowed = max(0, min(size, stream.send_window, self._send_window, turn))
+        if size <= frames.DEFAULT_FRAME_BYTES and size <= stream.send_window and size <= self._send_window:
+            self._out += (HEADER.pack(size << 8 | DATA, 0, stream.id), data)
+            stream.send_window -= size
+            self._send_window -= size
+            stream.unsent = b""
+            return True
+        allowed = max(0, min(size, stream.send_window, self._send_window, self._turn_bytes))
         for start in range(0, allowed, self.max_frame_bytes):
             piece = data[start : min(allowed, start + self.max_frame_bytes)]
             self._out += (HEADER.pack(len(piece) << 8 | DATA, 0, stream.id), piece)
