@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
+import socket
 import time
 from collections.abc import Coroutine
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
@@ -26,12 +28,15 @@ from picker.routing.config.reload import watch_config
 from picker.routing.policies import POLICIES
 from picker.routing.policy import Policy
 from picker.routing.router import SWEEP_INTERVAL_SECONDS, Router
-from picker.settings import PickerSettings, Surroundings
+from picker.settings import PickerSettings, StateSettings, Surroundings
 from picker.status.gauges import PoolGauges
 from picker.status.predictions import PredictorMetrics
 from picker.status.traffic import TrafficMetrics
 from picker.status.upstream import UpstreamPoolGauges
 from picker.status.web import status_app
+
+if TYPE_CHECKING:
+    from picker.replicas.sync import Sync
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +67,7 @@ class Picker:
         registry.register(UpstreamPoolGauges(self._pool, surroundings.pool_name))
         if self._slo:
             registry.register(PredictorMetrics(self._slo.predictor, self._slo.prospects_total))
+        self._sync = self._new_sync(settings.state) if settings.state else None
         traffic = TrafficMetrics(registry)
         self._listeners = Listeners(
             settings.listeners,
@@ -104,6 +110,8 @@ class Picker:
 
     def _upkeep(self) -> list[Coroutine[Any, Any, None]]:
         work = [self._surroundings.discovery.watch(self._set_endpoints), self._sweep()]
+        if self._sync:
+            work.append(self._sync.run())
         if self._slo:
             work.append(Trainer(self._slo.predictor).run())
         if config_file := self._settings.routing.config_file:
@@ -111,6 +119,8 @@ class Picker:
         return work
 
     async def _follow_leadership(self) -> None:
+        if self._sync:
+            await self._sync.warmed_up()
         if self._surroundings.election is None:
             self._listeners.set_ready(True)
         else:
@@ -125,6 +135,19 @@ class Picker:
         if working in done:
             working.result()
         return working in done
+
+    def _new_sync(self, state: StateSettings) -> "Sync":
+        """The store's client is imported only here, as a lone picker has no use for it."""
+        from picker.replicas.metrics import SyncMetrics
+        from picker.replicas.replica import Replica
+        from picker.replicas.store import Store
+        from picker.replicas.sync import Sync
+
+        name = f"{socket.gethostname()[-48:]}_{os.urandom(4).hex()}"
+        sync = Sync(Replica(self._router, name), Store(state))
+        self._registry.register(SyncMetrics(sync))
+        log.info("joining replicas", extra={"replica": name, "state_prefix": state.prefix})
+        return sync
 
     def _new_policy(self, config: PickerConfig | None) -> Policy:
         if config is None:

@@ -1,7 +1,7 @@
 """Everything that the picker is told at start."""
 
 from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,14 @@ class ScrapeFlags:
 
 
 @dataclass(frozen=True, slots=True)
+class StateSettings:
+    """Where replicas share their state."""
+
+    url: str = field(repr=False)  # may hold a password
+    prefix: str  # of every key
+
+
+@dataclass(frozen=True, slots=True)
 class PickerSettings:
     listeners: ListenSettings
     routing: RoutingSettings
@@ -59,3 +67,4 @@ class PickerSettings:
     max_buffered_bytes: int
     drain_delay_seconds: float
     drain_seconds: float
+    state: StateSettings | None = None

@@ -2,6 +2,7 @@
 
 Invariant: every total is the sum of the shares of the booked leases. A lease changes only while it
 is off the books, or by an amount that is added to the totals in the same step.
+The totals include foreign leases: those of other replicas, which alone decide when they end.
 """
 
 from dataclasses import dataclass
@@ -67,6 +68,7 @@ class Ledger:
     def __init__(self, limits: LeaseLimits, now: float) -> None:
         self._limits = limits
         self.leases: dict[Lease, None] = {}  # the booked ones, oldest first
+        self.foreign: set[Lease] = set()  # those among them that other replicas hold
         self.sequences = 0
         self.prefill_tokens = 0
         self.prefill_attention = 0.0
@@ -82,6 +84,28 @@ class Ledger:
     @property
     def requests(self) -> int:
         return len(self.leases)
+
+    @property
+    def own_requests(self) -> int:
+        return len(self.leases) - len(self.foreign)
+
+    @property
+    def own_prefill_tokens(self) -> int:
+        foreign = sum(lease.uncached_tokens for lease in self.foreign if not lease.generated_tokens)
+        return self.prefill_tokens - foreign
+
+    @property
+    def own_decode_tokens(self) -> int:
+        decoding = (lease for lease in self.foreign if lease.generated_tokens)
+        return self.decode_tokens - sum(lease.prompt_tokens + lease.generated_tokens for lease in decoding)
+
+    def book_foreign(self, lease: Lease, now: float) -> None:
+        self.foreign.add(lease)
+        self.book(lease, now)
+
+    def release_foreign(self, lease: Lease, now: float) -> None:
+        self.foreign.discard(lease)
+        self.release(lease, now)
 
     def book(self, lease: Lease, now: float) -> None:
         lease.standing = Standing.BOOKED
@@ -129,11 +153,13 @@ class Ledger:
     def expire(self, now: float, census: Census | None) -> int:
         """Takes overdue leases off the books and returns how many. `census` must be fresh, or None."""
         born_by = now - self._limits.max_age_seconds
-        expired = [lease for lease in self.leases if lease.started_at <= born_by]
+        expired = [
+            lease for lease in self.leases if lease.started_at <= born_by and lease not in self.foreign
+        ]
         heard_by = now - self._limits.ttl_seconds
         if self._vouched_at <= heard_by:
-            younger = [lease for lease in self.leases if lease.started_at > born_by]
-            expired += _most_overdue(younger, heard_by, census)
+            younger = [each for each in self.leases if each.started_at > born_by and each not in self.foreign]
+            expired += _most_overdue(younger, heard_by, census and self._less_foreign(census))
         for lease in expired:
             self._take_off(lease, now)
             lease.standing = Standing.EXPIRED
@@ -154,6 +180,10 @@ class Ledger:
             self.prefill_tokens,
         )
         return self._meter
+
+    def _less_foreign(self, census: Census) -> Census:
+        foreign = sum(lease.sequences for lease in self.foreign if lease.started_at <= census.asked_at)
+        return Census(census.asked_at, max(0, census.sequences - foreign))
 
     def _take_off(self, lease: Lease, now: float) -> None:
         del self.leases[lease]

@@ -1,16 +1,19 @@
 """Everything known about one instance of one endpoint."""
 
 import math
+from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from picker.latency.learner import EndpointCosts, PoolCosts
-from picker.load.ledger import Census, LeaseLimits, Ledger
-from picker.load.prefix import PrefixIndex
+from picker.load.ledger import Census, Lease, LeaseLimits, Ledger
+from picker.load.prefix import BlockChain, PrefixIndex
 from picker.pool.health import EjectionRules, Health
 from picker.pool.report import PodReport, ServedModels
 from picker.pool.spec import EndpointSpec
 
 NO_REPORT = PodReport()
+_TRANSIT_SECONDS = 0.02  # a foreign lease may be this much older than it seems
 
 
 class ScrapeStart(NamedTuple):
@@ -19,11 +22,17 @@ class ScrapeStart(NamedTuple):
 
 
 class OutsideLoad(NamedTuple):
-    """What the pod holds beyond our ledger: another picker's requests, or direct traffic."""
+    """What the pod holds beyond our ledger: direct traffic, or that of a picker we do not hear from."""
 
     running: int = 0
     waiting: int = 0
     context_tokens: int = 0
+
+
+class PrefixChange(NamedTuple):
+    endpoint: "Endpoint"
+    chains: Sequence[BlockChain]
+    withdrawn: bool
 
 
 class Endpoint:
@@ -39,6 +48,8 @@ class Endpoint:
         self.address = spec.address
         self.ledger = Ledger(limits, now)
         self.prefixes = PrefixIndex()
+        self.prefix_changes: deque[PrefixChange] | None = None  # for other replicas, if there are any
+        self.books_doubted_at = -math.inf  # when it last held leases of a replica that had gone quiet
         self.speed = EndpointCosts(pool_costs, now)
         # These three are empty whenever the last scrape is stale.
         self.report = NO_REPORT
@@ -54,7 +65,26 @@ class Endpoint:
     @property
     def own_waiting(self) -> int:
         """Sequences of ours in the pod's queue."""
-        return (self.report.waiting or 0) - self.outside.waiting
+        waiting = (self.report.waiting or 0) - self.outside.waiting
+        return waiting - self._foreign_among_newest(waiting) if self.ledger.foreign else waiting
+
+    def place(self, chains: Sequence[BlockChain]) -> None:
+        for chain in chains:
+            self.prefixes.add(chain)
+        if self.prefix_changes is not None:
+            self.prefix_changes.append(PrefixChange(self, chains, withdrawn=False))
+
+    def withdraw(self, chains: Sequence[BlockChain]) -> None:
+        for chain in chains:
+            self.prefixes.withdraw(chain)
+        if self.prefix_changes is not None:
+            self.prefix_changes.append(PrefixChange(self, chains, withdrawn=True))
+
+    def book_foreign(self, lease: Lease, now: float) -> None:
+        self.ledger.book_foreign(lease, now)
+        # A scrape that came before the news has counted it as outside load.
+        if lease.started_at <= self.reported_at + _TRANSIT_SECONDS:
+            self.outside = self._outside_load(self.outside.running + self.outside.waiting - lease.sequences)
 
     def start_scrape(self, now: float) -> ScrapeStart:
         return ScrapeStart(now, self.ledger.booked_sequences_total - self.ledger.sequences)
@@ -72,13 +102,24 @@ class Endpoint:
         held = report.running + (report.waiting or 0)
         self.census = Census(start.at, held)
         # The pod counted at some moment of the scrape, so any lease alive during it may be included.
-        ours = self.ledger.booked_sequences_total - start.ended_sequences
-        if held >= ours:
+        booked = self.ledger.booked_sequences_total - start.ended_sequences
+        if held >= booked:
             self.ledger.vouch(now)
-        self.outside = self._outside_load(held - ours)
+        self.outside = self._outside_load(held - booked)
 
     def forget_report(self) -> None:
         self.report, self.census, self.outside = NO_REPORT, None, OutsideLoad()
+
+    def _foreign_among_newest(self, sequences: int) -> int:
+        """Of the leases that the last scrape could have found in the queue."""
+        foreign = 0
+        for lease in reversed(self.ledger.leases):
+            if sequences <= 0:
+                break
+            if lease.started_at <= self.reported_at and not (lease.demand.stream and lease.generated_tokens):
+                foreign += min(sequences, lease.sequences) if lease in self.ledger.foreign else 0
+                sequences -= lease.sequences
+        return foreign
 
     def _outside_load(self, sequences: int) -> OutsideLoad:
         if sequences <= 0:

@@ -1,11 +1,12 @@
 """The set of endpoints, as discovery last described it."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable
 
 from picker.latency.learner import PoolCosts
 from picker.load.ledger import LeaseLimits
-from picker.pool.endpoint import Endpoint
+from picker.pool.endpoint import Endpoint, PrefixChange
 from picker.pool.health import EjectionRules
 from picker.pool.spec import EndpointSpec
 
@@ -25,6 +26,7 @@ class Pool:
         self._ready: dict[str, Endpoint] = {}
         # Endpoints that left with requests in flight. One that comes back finds its books intact.
         self._draining: dict[tuple[str, str], Endpoint] = {}
+        self._prefix_changes: deque[PrefixChange] | None = None
         self.leases_expired_total = 0
         self.unknown_model_requests_total = 0
 
@@ -38,6 +40,15 @@ class Pool:
 
     def find(self, address: str) -> Endpoint | None:
         return self._ready.get(address)
+
+    def find_instance(self, address: str, uid: str) -> Endpoint | None:
+        endpoint = self._ready.get(address)
+        return endpoint if endpoint and endpoint.spec.uid == uid else self._draining.get((address, uid))
+
+    def record_prefix_changes(self, changes: deque[PrefixChange]) -> None:
+        self._prefix_changes = changes
+        for endpoint in self.ready_and_draining:
+            endpoint.prefix_changes = changes
 
     def update(self, specs: Iterable[EndpointSpec], now: float) -> None:
         wanted = {spec.address: spec for spec in specs}
@@ -54,6 +65,7 @@ class Pool:
 
     def _new_endpoint(self, spec: EndpointSpec, now: float) -> Endpoint:
         endpoint = Endpoint(spec, self._limits, self._costs, self._ejection, now)
+        endpoint.prefix_changes = self._prefix_changes
         if any(other.ledger.requests for other in self._ready.values()):
             endpoint.joined_busy_pool_at = now
         return endpoint
@@ -64,7 +76,7 @@ class Pool:
             if now - endpoint.reported_at > self._stale_after_seconds:
                 endpoint.forget_report()
             endpoint.speed.refresh(now)
-            endpoint.health.check_silence(endpoint.ledger.requests, now)
+            endpoint.health.check_silence(endpoint.ledger.own_requests, now)
             if expired := endpoint.ledger.expire(now, endpoint.census):
                 self.leases_expired_total += expired
                 log.warning("leases expired", extra={"endpoint": endpoint.address, "count": expired})

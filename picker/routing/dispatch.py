@@ -47,7 +47,7 @@ class Dispatch:
         """Corrects the booking: another pod served the request, or its body came after the pick."""
         if self.lease.standing is Standing.RELEASED or self.seen_tokens:
             return
-        self._withdraw_prefixes()
+        self.endpoint.withdraw(self.demand.chains)
         self._end_lease(None, now)
         if demand is not self.demand:
             self.estimating = not demand.stream or demand.api is Api.OTHER
@@ -101,7 +101,7 @@ class Dispatch:
                     self._learn_speed(usage, now)
                 latency = self.latency(usage, now)
             elif outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR) and not self.seen_tokens:
-                self._withdraw_prefixes()
+                self.endpoint.withdraw(self.demand.chains)
         finally:
             self._end_lease(latency, now)
 
@@ -137,15 +137,14 @@ class Dispatch:
 
     def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
         self.demand, self.endpoint = demand, endpoint
-        ledger, prefixes, costs = endpoint.ledger, endpoint.prefixes, endpoint.speed.costs
+        ledger, costs = endpoint.ledger, endpoint.speed.costs
         self.cached_tokens = cached_tokens_on(endpoint, demand)
         for observer in self.policy.observers:
             try:
                 observer.picked(demand, Candidate(endpoint, self.cached_tokens))
             except Exception:
                 report_fault("observer")
-        for chain in demand.chains:
-            prefixes.add(chain)
+        endpoint.place(demand.chains)
         uncached = demand.prompt_tokens - self.cached_tokens
         attention = attention_of(demand.prompt_tokens, uncached, demand.prompts)
         self.lease = Lease(demand, uncached, attention, now, heard_at=now)
@@ -158,14 +157,12 @@ class Dispatch:
             step_seconds = costs.step_seconds(ledger.sequences, ledger.context_tokens)
             endpoint.health.sent(self._estimated_until - now + unseen_steps * step_seconds, now)
 
-    def _withdraw_prefixes(self) -> None:
-        for chain in self.demand.chains:
-            self.endpoint.prefixes.withdraw(chain)
-
     def _learn_speed(self, usage: Usage, now: float) -> None:
         ledger, speed, lease = self.endpoint.ledger, self.endpoint.speed, self.lease
         # Work that the ledger never saw would make the pod look slow.
-        if self.endpoint.outside.running or not (self.seen_tokens or usage.prompt_tokens):
+        if self.endpoint.outside.running or self.endpoint.books_doubted_at >= lease.started_at:
+            return
+        if not (self.seen_tokens or usage.prompt_tokens):
             return
         output_tokens = usage.output_tokens or self.seen_tokens
         ledger.set_generated(lease, max(1, output_tokens), now)

@@ -5,6 +5,7 @@ from random import Random
 
 from picker.errors import RejectedError
 from picker.load.demand import NO_HINTS, DemandEstimator, Hints
+from picker.load.lengths import OutputLengths
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
@@ -84,6 +85,9 @@ class Router:
             self._sizes.learn(
                 dispatch.demand, usage.prompt_tokens, usage.output_tokens or dispatch.seen_tokens
             )
+
+    def lengths_of(self, model: str | None) -> OutputLengths:
+        return self._sizes.estimate(RequestPayload(Api.OTHER, (), model=model)).lengths
 
     def sweep(self, now: float) -> None:
         """Call every SWEEP_INTERVAL_SECONDS."""

@@ -17,13 +17,13 @@ _Reading = Callable[[Endpoint], float | None]
 _LEDGER_GAUGES: dict[str, tuple[str, Callable[[Endpoint], int]]] = {
     "prefill_tokens_in_flight": (
         "Prompt tokens not expected to be cached, over requests with no first token yet.",
-        lambda endpoint: endpoint.ledger.prefill_tokens,
+        lambda endpoint: endpoint.ledger.own_prefill_tokens,
     ),
     "decode_tokens_in_flight": (
         "Prompt plus generated tokens, over requests that are generating.",
-        lambda endpoint: endpoint.ledger.decode_tokens,
+        lambda endpoint: endpoint.ledger.own_decode_tokens,
     ),
-    "requests_in_flight": ("Live leases.", lambda endpoint: endpoint.ledger.requests),
+    "requests_in_flight": ("Live leases.", lambda endpoint: endpoint.ledger.own_requests),
 }
 
 _ENDPOINT_GAUGES: dict[str, tuple[str, _Reading]] = {
@@ -33,9 +33,10 @@ _ENDPOINT_GAUGES: dict[str, tuple[str, _Reading]] = {
     "running_requests": ("As the pod reports.", lambda endpoint: endpoint.report.running),
     "kv_usage_ratio": ("As the pod reports.", lambda endpoint: endpoint.report.kv_usage),
     "outside_requests": (
-        "Requests that the pod reports and this picker did not send.",
+        "Requests that the pod reports and neither this picker nor a peer accounts for.",
         lambda endpoint: endpoint.outside.running + endpoint.outside.waiting,
     ),
+    "peer_requests": ("Leases that other replicas report.", lambda endpoint: len(endpoint.ledger.foreign)),
     "indexed_tokens": ("Prompt tokens in the prefix index.", lambda endpoint: endpoint.prefixes.tokens),
     "step_seconds": ("Learnt time of a near-empty step.", lambda endpoint: endpoint.speed.costs.step),
     "token_seconds": ("Learnt time of a prefill token.", lambda endpoint: endpoint.speed.costs.token),

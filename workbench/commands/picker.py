@@ -1,5 +1,6 @@
 """tokenway picker"""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -17,7 +18,7 @@ from picker.pool.health import EjectionRules
 from picker.routing.config.loader import ConfigError, PickerConfig, load_config, read_config
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from picker.service import Picker
-from picker.settings import PickerSettings, RoutingSettings, ScrapeFlags
+from picker.settings import PickerSettings, RoutingSettings, ScrapeFlags, StateSettings, Surroundings
 from workbench.commands.picker_discovery import discovery_options, finds_pods_in_cluster, surroundings_from
 from workbench.commands.picker_upstream import apply_upstream_flags, pod_metrics_overrides, upstream_options
 from workbench.logs import log_options
@@ -30,6 +31,7 @@ _BODY_LIMIT, _BUFFER_LIMIT = (
     f"{size >> 20}Mi" for size in (DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_BUFFERED_BYTES)
 )
 _CLUSTER_DRAIN_DELAY_SECONDS = 5.0
+_STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 
 
 @click.command("picker")
@@ -67,6 +69,8 @@ _CLUSTER_DRAIN_DELAY_SECONDS = 5.0
 @option("--refresh-metrics-interval", type=Duration(), help="Between scrapes of a pod.  [default: 200ms]")
 @option("--metrics-staleness-threshold", type=Duration(), default="2s", help="Older scrapes are ignored.")
 @option("--model-server-api-key", help="Sent to pods that guard /v1/models or /metrics.")
+@option("--state-url", metavar="redis://H:P", help="A Valkey or Redis through which replicas share state.")
+@option("--state-prefix", help="Of its keys.  [default: tokenway:NAMESPACE:POOL]")
 @option("--max-body-size", type=ByteSize(), default=_BODY_LIMIT, help="Of one request.")
 @option("--max-buffered-size", type=ByteSize(), default=_BUFFER_LIMIT, help="Of all bodies held at once.")
 @option("--drain-timeout", type=Duration(allow_zero=True), default="2m", help="From SIGTERM to exit.")
@@ -82,6 +86,7 @@ def command(**flags: Any) -> None:
     apply_upstream_flags(flags)
     try:
         settings, surroundings = _settings(flags), surroundings_from(flags)
+        settings = dataclasses.replace(settings, state=_state(flags, surroundings))
 
         async def serve() -> None:
             await Picker(settings, surroundings).run()
@@ -106,6 +111,28 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
         drain_delay_seconds=usual_delay if flags["drain_delay"] is None else flags["drain_delay"],
         drain_seconds=flags["drain_timeout"],
     )
+
+
+def _state(flags: dict[str, Any], surroundings: Surroundings) -> StateSettings | None:
+    url = (flags["state_url"] or "").strip()  # a Secret often ends in a newline
+    if not url:
+        if flags["state_prefix"]:
+            log.warning("flag has no effect", extra={"flag": "--state-prefix", "reason": "no --state-url"})
+        return None
+    if not url.startswith(_STATE_SCHEMES):
+        raise click.UsageError(f"--state-url must start with one of {', '.join(_STATE_SCHEMES)}")
+    return StateSettings(
+        url, flags["state_prefix"] or f"tokenway:{_namespace(flags)}:{surroundings.pool_name}"
+    )
+
+
+def _namespace(flags: dict[str, Any]) -> str:
+    namespace = flags["pool_namespace"] or os.environ.get("NAMESPACE")
+    if not namespace and finds_pods_in_cluster(flags):
+        from picker.cluster.client import connect
+
+        namespace = connect().namespace
+    return namespace or "default"
 
 
 def _listeners(flags: dict[str, Any]) -> ListenSettings:

@@ -27,8 +27,10 @@ TEXT_UNEVENNESS = 0.15
 class _Client:
     """Stands where Envoy would, between one request's pod and the router."""
 
-    def __init__(self, replay: "Replay", request: TraceRequest, dispatch: Dispatch, pod: int) -> None:
-        self._replay, self._request, self._pod = replay, request, pod
+    def __init__(
+        self, replay: "Replay", router: Router, request: TraceRequest, dispatch: Dispatch, pod: int
+    ) -> None:
+        self._replay, self._router, self._request, self._pod = replay, router, request, pod
         self.dispatch = dispatch
 
     def streamed(self, tokens: int, now: float) -> None:
@@ -39,7 +41,7 @@ class _Client:
         request, dispatch = self._request, self.dispatch
         dispatch.hear(request.output_tokens - dispatch.seen_tokens if request.stream else 0, now)
         usage = Usage(request.prompt_tokens, request.output_tokens, cached_tokens)
-        self._replay.router.finish(dispatch, Outcome.COMPLETED, usage, now)
+        self._router.finish(dispatch, Outcome.COMPLETED, usage, now)
         ttft = None if dispatch.first_token_at is None else dispatch.first_token_at - request.at
         self._replay.record(
             Result(
@@ -54,6 +56,7 @@ class Replay:
         self._scrape_interval = policy.scrape_interval_seconds
         self.now = self._next_sweep = self._next_scrape = 0.0
         self.router = Router(Pool(LeaseLimits()), policy, Random(seed))
+        self.routers = [self.router]  # more when pickers are replicated
         self.pods: list[Pod] = []
         self.results: list[Result] = []  # in the order of finishing
         self.misses = 0
@@ -62,18 +65,20 @@ class Replay:
 
     def add_pod(self, spec: PodSpec) -> None:
         self.pods.append(Pod(spec, Random(self._seed * 1000 + len(self.pods))))
-        self.router.pool.update([EndpointSpec(f"pod:{index}") for index in range(len(self.pods))], self.now)
+        for router in self.routers:
+            router.pool.update([EndpointSpec(f"pod:{index}") for index in range(len(self.pods))], self.now)
 
-    def submit(self, request: TraceRequest) -> None:
+    def submit(self, request: TraceRequest, picker: int = 0) -> None:
+        router = self.routers[picker]
         self.advance(request.at)
         prompt = (Segment(prompt_text(request, self._seed, TEXT_UNEVENNESS)),)
         payload = RequestPayload(Api.COMPLETIONS, (prompt,), stream=request.stream)
-        dispatch = self.router.route(payload, None, self.now)
+        dispatch = router.route(payload, None, self.now)
         index = int(dispatch.endpoint.address.partition(":")[2])
         if self.pods[index].fits(request):
-            self.pods[index].submit(request, _Client(self, request, dispatch, index), self.now)
+            self.pods[index].submit(request, _Client(self, router, request, dispatch, index), self.now)
         else:
-            self.router.finish(dispatch, Outcome.CLIENT_ERROR, None, self.now)
+            router.finish(dispatch, Outcome.CLIENT_ERROR, None, self.now)
             self.record(Result(request.prompt_tokens, pod=index))
 
     def record(self, result: Result) -> None:
@@ -103,15 +108,17 @@ class Replay:
 
     def _scrape(self) -> None:
         self._next_scrape = self.now + self._scrape_interval
-        for pod, endpoint in zip(self.pods, self.router.pool.ready, strict=True):
-            endpoint.accept_report(pod.report(), endpoint.start_scrape(self.now), self.now)
+        for router in self.routers:
+            for pod, endpoint in zip(self.pods, router.pool.ready, strict=True):
+                endpoint.accept_report(pod.report(), endpoint.start_scrape(self.now), self.now)
 
     def _sweep(self) -> None:
         self._next_sweep = self.now + SWEEP_INTERVAL_SECONDS
         # Tokens after the first reach the router in batches, so it knows a little less than it would live.
         for pod in self.pods:
             pod.stream_tokens(self.now)
-        self.router.sweep(self.now)
+        for router in self.routers:
+            router.sweep(self.now)
 
 
 def replay(
