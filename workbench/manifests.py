@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path, PurePosixPath
 
-from workbench.envoy_config import Gateway, Management, certificate_source, envoy_config
+from workbench.envoy_config import Address, Gateway, Management, certificate_source, envoy_config
 
 # Everything is on here; the chart takes out what its values do not ask for.
-_SIDECAR = Gateway(
+SIDECAR = Gateway(
     host="0.0.0.0",
     port=8080,
     picker_port=9002,
@@ -18,6 +18,7 @@ _SIDECAR = Gateway(
     certificate_source=PurePosixPath("/etc/tokenway/envoy/certificate.yaml"),
     api_keys_file=PurePosixPath("/etc/tokenway/api-keys/keys"),
     management=Management(admin_port=19000, status_port=19001),
+    fail_open_to=[Address("pods", 8000)],  # the chart puts in its own Service and ports
 )
 _CERTIFICATE_FOLDER = PurePosixPath("/etc/tokenway/tls")
 _NOTICE = "# Made from manifests/chart by `make manifests`. Change the chart, not this file.\n"
@@ -26,7 +27,7 @@ _NOTICE = "# Made from manifests/chart by `make manifests`. Change the chart, no
 def regenerate(manifests: Path) -> None:
     chart = manifests / "chart"
     files = {
-        "envoy.json": envoy_config(_SIDECAR),
+        "envoy.json": envoy_config(SIDECAR),
         "certificate.json": certificate_source(_CERTIFICATE_FOLDER),
     }
     for name, content in files.items():

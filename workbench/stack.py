@@ -49,12 +49,12 @@ def start_pods(processes: Processes, flags_of_each: Sequence[Sequence[object]]) 
 
 
 def start_picker(
-    processes: Processes, flags: Sequence[object], metrics_port: int | None = None
+    processes: Processes, flags: Sequence[object], metrics_port: int | None = None, name: str = "picker"
 ) -> PickerPorts:
     ports = PickerPorts(free_port(), free_port(), metrics_port or free_port())
     port_flags = [f"--grpc-port={ports.grpc}", f"--grpc-health-port={ports.health}"]
     port_flags.append(f"--metrics-port={ports.metrics}")
-    processes.start("picker", tokenway_command("picker", "--host", LOOPBACK, *port_flags, *flags))
+    processes.start(name, tokenway_command("picker", "--host", LOOPBACK, *port_flags, *flags))
     processes.wait_until(lambda: _answers_ok(ports.metrics, "/readyz"), "the picker")
     return ports
 

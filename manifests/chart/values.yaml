@@ -33,9 +33,29 @@ picker:
   affinity: {}
   priorityClassName: ""
 
+# Where several pickers share load and prefix placement. With neither, each has only its own and the scrapes.
+state:
+  # A Secret whose entry "url" is that of your own Valkey or Redis.
+  urlSecret: ""
+  valkey:
+    enabled: false
+    image: {repository: valkey/valkey, tag: "8.1", pullPolicy: IfNotPresent}
+    # Keep it well under the memory limit, which also covers clients' buffers.
+    maxMemory: 256mb
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+      limits: {memory: 512Mi}
+    podAnnotations: {}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    priorityClassName: ""
+
 envoy:
   image: {repository: envoyproxy/envoy, tag: v1.40.2, pullPolicy: IfNotPresent}
   workers: 2
+  # While its picker is down, Envoy sends the requests that still reach it straight to the pods.
+  failOpen: false
   # A kubernetes.io/tls Secret.
   tlsSecret: ""
   # A Secret whose entry "keys" has one API key a line.

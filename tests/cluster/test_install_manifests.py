@@ -1,5 +1,7 @@
 """What the chart and the overlays render, and that the API server admits it. No pod runs here."""
 
+import base64
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -10,7 +12,8 @@ import yaml
 
 from tests.cluster.dockerfile import ROOT
 from tests.cluster.installation import CHART, MANIFESTS, HelmRefusal, Installation, by_name, helm, render
-from workbench.manifests import regenerate
+from workbench.envoy_config import Address, envoy_config
+from workbench.manifests import SIDECAR, regenerate
 from workbench.stack import find_envoy
 
 MONITORING = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
@@ -93,20 +96,21 @@ def test_the_longest_release_name_with_every_option_is_admitted(site):
         "nodeSelector": {"pool": "inference"},
         "tolerations": [{"key": "spot", "operator": "Exists"}],
         "podAnnotations": {"team": "ml"},
-        "env": [{"name": "TOKENWAY_LOG_LEVEL", "value": "debug"}],
     }
+    variables = {"env": [{"name": "TOKENWAY_LOG_LEVEL", "value": "debug"}]}
     backend = {"device": "gpu", "replicas": None, "cacheClaim": "models", "hubTokenSecret": "hub"}
     values = {
-        "picker": placement | {"config": "kind: EndpointPickerConfig\n"},
-        "backend": placement | backend,
-        "envoy": {"service": {"type": "LoadBalancer", "annotations": {"internal": "true"}}},
+        "picker": placement | variables | {"config": "kind: EndpointPickerConfig\n"},
+        "backend": placement | variables | backend,
+        "envoy": {"service": {"type": "LoadBalancer", "annotations": {"internal": "true"}}, "failOpen": True},
+        "state": {"valkey": placement | {"enabled": True}},
         "metrics": {"serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}}},
         "networkPolicy": {"scrapers": [MONITORING], "clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
         "imagePullSecrets": [{"name": "pull"}],
         "ipv6": True,
     }
     assert "WARNING" in site.helm("install", "x" * 53, CHART, values=values)
-    site.until(lambda: len(site.pods()), 2)
+    site.until(lambda: len(site.pods()), 3)
 
 
 def test_only_the_picker_and_named_scrapers_reach_the_backend():
@@ -116,6 +120,53 @@ def test_only_the_picker_and_named_scrapers_reach_the_backend():
     assert policy["policyTypes"] == ["Ingress"]
     assert policy["ingress"] == [{"ports": [{"port": 8000}], "from": [picker, MONITORING]}]
     assert "9002" not in json.dumps(objects["NetworkPolicy", "tokenway-picker"])
+
+
+def state_source(objects):
+    variables = {each["name"]: each for each in template(objects, "picker")["spec"]["containers"][0]["env"]}
+    return variables.get("TOKENWAY_STATE_URL", {}).get("valueFrom", {}).get("secretKeyRef")
+
+
+def test_valkey_is_admitted_open_only_to_pickers_and_keeps_its_password(site):
+    def install(replicas):
+        site.install({"state": {"valkey": {"enabled": True}}, "picker": {"replicas": replicas}})
+        data = json.loads(site.kubectl("get", "secret", "tokenway-valkey", "-o", "json"))["data"]
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+    secret = install(2)
+    site.until(lambda: len(site.pods()), 5)
+    assert len(secret["password"]) == 32
+    assert secret["url"] == f"redis://:{secret['password']}@tokenway-valkey:6379"
+    assert secret["valkey.conf"] == f"requirepass {secret['password']}\n"
+    assert install(3) == secret
+
+    objects = by_name(site.helm("get", "manifest", "tokenway"))
+    assert state_source(objects) == {"name": "tokenway-valkey", "key": "url"}
+    labels = template(objects, "valkey")["metadata"]["labels"]
+    assert objects["Service", "tokenway-valkey"]["spec"]["selector"] == labels
+    policy = objects["NetworkPolicy", "tokenway-valkey"]["spec"]
+    picker = {"podSelector": {"matchLabels": template(objects, "picker")["metadata"]["labels"]}}
+    assert policy["podSelector"] == {"matchLabels": labels}
+    assert policy["ingress"] == [{"ports": [{"port": 6379}], "from": [picker]}]
+
+
+def test_an_existing_store_is_named_by_a_secret():
+    objects = render({"state": {"urlSecret": "mine"}})
+    assert state_source(objects) == {"name": "mine", "key": "url"}
+    assert "valkey" not in str(objects)
+    assert state_source(render({})) is None
+
+
+@pytest.mark.parametrize("fail_open", [False, True])
+def test_the_charts_envoy_is_the_one_that_the_other_tests_run(fail_open):
+    pool = {"selector": {"app": "vllm"}, "ports": [8000, 8001]}
+    objects = render({"envoy": {"failOpen": fail_open}, "pool": pool})
+    pods = [Address("tokenway-pods", port) for port in pool["ports"] if fail_open]
+    gateway = dataclasses.replace(SIDECAR, certificate_source=None, api_keys_file=None, fail_open_to=pods)
+    charted = yaml.safe_load(objects["ConfigMap", "tokenway-envoy"]["data"]["envoy.yaml"])
+    assert charted["staticResources"] == envoy_config(gateway)["staticResources"]
+    service = objects.get(("Service", "tokenway-pods"))
+    assert (service and service["spec"]["selector"]) == (pool["selector"] if fail_open else None)
 
 
 def test_a_change_to_envoy_rolls_the_pod_and_a_change_of_policy_does_not(tmp_path):
@@ -139,6 +190,9 @@ def test_a_change_to_envoy_rolls_the_pod_and_a_change_of_policy_does_not(tmp_pat
         ({"shutdown": {"delaySeconds": 0}}, "delaySeconds"),
         ({"picker": {"leaderElection": True}}, "mode=gateway"),
         ({"mode": "gateway"}, "gateway.name"),
+        ({"mode": "gateway", "gateway": {"name": "g"}, "envoy": {"failOpen": True}}, "failureMode"),
+        ({"state": {"urlSecret": "mine", "valkey": {"enabled": True}}}, "set one"),
+        ({"state": {"valkey": {"maxMemory": "0mb"}}}, "maxMemory"),
         ({"gateway": {"name": "public"}}, "mode=gateway"),
         ({"mode": "gateway", "gateway": {"name": "g"}, "envoy": {"apiKeysSecret": "k"}}, "protect nothing"),
     ],

@@ -1,16 +1,38 @@
-{{/* files/envoy.json has TLS and the key check on. This takes out those that were not asked for.
-The key check is the first filter and the first route. */}}
+{{/* files/envoy.json has TLS, the key check and failing open on. This takes out those that were not asked for.
+The key check is the first filter and the first route; failing open is the last route. */}}
 {{- define "tokenway.envoyConfig" -}}
 {{- $config := .Files.Get "files/envoy.json" | mustFromJson }}
 {{- $chain := first (first $config.staticResources.listeners).filterChains }}
 {{- if not .Values.envoy.tlsSecret }}
 {{- $_ := unset $chain "transportSocket" }}
 {{- end }}
-{{- if not .Values.envoy.apiKeysSecret }}
 {{- $manager := (first $chain.filters).typedConfig }}
-{{- $_ := set $manager "httpFilters" (rest $manager.httpFilters) }}
 {{- $host := first $manager.routeConfig.virtualHosts }}
+{{- if not .Values.envoy.apiKeysSecret }}
+{{- $_ := set $manager "httpFilters" (rest $manager.httpFilters) }}
 {{- $_ := set $host "routes" (rest $host.routes) }}
+{{- end }}
+{{- $clusters := dict }}
+{{- range $config.staticResources.clusters }}
+{{- $_ := set $clusters .name . }}
+{{- end }}
+{{- $anyPod := get $clusters "any-pod" }}
+{{- if .Values.envoy.failOpen }}
+{{- $members := list }}
+{{- range .Values.pool.ports }}
+{{- $socket := dict "address" (printf "%s-pods" (include "tokenway.name" $)) "portValue" (int .) }}
+{{- $members = append $members (dict "endpoint" (dict "address" (dict "socketAddress" $socket))) }}
+{{- end }}
+{{- $_ := set (first $anyPod.loadAssignment.endpoints) "lbEndpoints" $members }}
+{{- else }}
+{{- $_ := set $config.staticResources "clusters" (without $config.staticResources.clusters $anyPod) }}
+{{- $_ := unset $clusters.picker "healthChecks" }}
+{{- $_ := unset $clusters.picker "commonLbConfig" }}
+{{- $_ := set $host "routes" (initial $host.routes) }}
+{{- $_ := unset (last $host.routes).match "dynamicMetadata" }}
+{{- range $manager.httpFilters }}
+{{- $_ := unset .typedConfig "failureModeAllow" }}
+{{- end }}
 {{- end }}
 {{- if .Values.ipv6 }}
 {{- range $config.staticResources.listeners }}

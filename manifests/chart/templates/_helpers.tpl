@@ -23,6 +23,16 @@ app.kubernetes.io/component: picker
 app.kubernetes.io/component: backend
 {{- end }}
 
+{{- define "tokenway.valkeyLabels" -}}
+{{ include "tokenway.labels" . }}
+app.kubernetes.io/component: valkey
+{{- end }}
+
+{{/* The Secret whose entry "url" leads to the pickers' shared state, if they have any. */}}
+{{- define "tokenway.stateSecret" -}}
+{{ if .Values.state.valkey.enabled }}{{ include "tokenway.name" . }}-valkey{{ else }}{{ .Values.state.urlSecret }}{{ end }}
+{{- end }}
+
 {{- define "tokenway.poolLabels" -}}
 {{ if .Values.pool.selector }}{{ toYaml .Values.pool.selector }}{{ else }}{{ include "tokenway.backendLabels" . }}{{ end }}
 {{- end }}
@@ -49,7 +59,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* What both kinds of pod have. Takes the root and the values of one kind. */}}
+{{/* What every kind of pod has. Takes the root and the values of one kind. */}}
 {{- define "tokenway.pod" -}}
 {{- $values := (first .).Values -}}
 enableServiceLinks: false

@@ -6,6 +6,9 @@
 {{- if or .Values.envoy.tlsSecret .Values.envoy.apiKeysSecret }}
 {{- fail "envoy.tlsSecret and envoy.apiKeysSecret protect nothing in mode=gateway: configure the Gateway" }}
 {{- end }}
+{{- if .Values.envoy.failOpen }}
+{{- fail "envoy.failOpen does nothing in mode=gateway: set gateway.failureMode" }}
+{{- end }}
 {{- else if .Values.gateway.name }}
 {{- fail "gateway.name needs mode=gateway" }}
 {{- else if .Values.picker.leaderElection }}
@@ -13,4 +16,7 @@
 {{- end }}
 {{- if and (not .Values.pool.selector) (gt (len .Values.pool.ports) 1) }}
 {{- fail "several pool.ports need pool.selector: the backend listens on one" }}
+{{- end }}
+{{- if and .Values.state.valkey.enabled .Values.state.urlSecret }}
+{{- fail "state.valkey.enabled and state.urlSecret each name a store: set one" }}
 {{- end }}

@@ -27,6 +27,23 @@ spec:
       {{- end }}
     # Health, for load balancers. A pod's own node, and so the kubelet, is always let in.
     - ports: [{port: 9003}]
+{{- if .Values.state.valkey.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "tokenway.name" . }}-valkey
+  labels: {{- include "tokenway.valkeyLabels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "tokenway.valkeyLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 6379}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "tokenway.pickerLabels" . | nindent 14 }}
+{{- end }}
 {{- if not .Values.pool.selector }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -80,6 +80,10 @@ spec:
             - name: TOKENWAY_MODEL_SERVER_API_KEY
               valueFrom: {secretKeyRef: {name: {{ quote . }}, key: key}}
             {{- end }}
+            {{- with include "tokenway.stateSecret" . }}
+            - name: TOKENWAY_STATE_URL
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+            {{- end }}
             {{- with .Values.picker.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -17,3 +17,19 @@ spec:
   ports:
     - {name: grpc-ext-proc, port: 9002, appProtocol: http2}
   {{- end }}
+{{- if .Values.envoy.failOpen }}
+---
+# Headless, so that Envoy sees each ready pod and balances requests, not connections.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "tokenway.name" . }}-pods
+  labels: {{- include "tokenway.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "tokenway.poolLabels" . | nindent 4 }}
+  ports:
+    {{- range .Values.pool.ports }}
+    - {name: http-{{ . }}, port: {{ . }}}
+    {{- end }}
+{{- end }}

@@ -113,6 +113,7 @@ data:
           - maxConnections: 40000
             maxPendingRequests: 40000
             maxRequests: 40000
+            maxRetries: 40000
         connectTimeout: 5s
         loadAssignment:
           clusterName: picker
@@ -136,9 +137,10 @@ data:
           - maxConnections: 40000
             maxPendingRequests: 40000
             maxRequests: 40000
+            maxRetries: 40000
         connectTimeout: 5s
         lbPolicy: CLUSTER_PROVIDED
-        name: pods
+        name: first-pod
         originalDstLbConfig:
           metadataKey:
             key: tokenway
@@ -152,7 +154,45 @@ data:
               idleTimeout: 4s
             explicitHttpConfig:
               httpProtocolOptions: {}
-      - loadAssignment:
+      - circuitBreakers:
+          thresholds:
+          - maxConnections: 40000
+            maxPendingRequests: 40000
+            maxRequests: 40000
+            maxRetries: 40000
+        connectTimeout: 5s
+        lbPolicy: CLUSTER_PROVIDED
+        name: second-pod
+        originalDstLbConfig:
+          metadataKey:
+            key: tokenway
+            path:
+            - key: second
+        type: ORIGINAL_DST
+        typedExtensionProtocolOptions:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            '@type': type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            commonHttpProtocolOptions:
+              idleTimeout: 4s
+            explicitHttpConfig:
+              httpProtocolOptions: {}
+      - circuitBreakers:
+          thresholds:
+          - maxConnections: 40000
+            maxPendingRequests: 40000
+            maxRequests: 40000
+            maxRetries: 40000
+        clusterType:
+          name: envoy.clusters.composite
+          typedConfig:
+            '@type': type.googleapis.com/envoy.extensions.clusters.composite.v3.ClusterConfig
+            clusters:
+            - name: first-pod
+            - name: second-pod
+        lbPolicy: CLUSTER_PROVIDED
+        name: pods
+      - connectTimeout: 5s
+        loadAssignment:
           clusterName: admin
           endpoints:
           - lbEndpoints:
@@ -209,6 +249,7 @@ data:
                 - domains:
                   - '*'
                   name: all
+                  requestBodyBufferLimit: 16777216
                   routes:
                   - match:
                       prefix: /
@@ -216,6 +257,11 @@ data:
                     - x-envoy-original-dst-host
                     route:
                       cluster: pods
+                      retryPolicy:
+                        numRetries: 1
+                        retriableStatusCodes:
+                        - 503
+                        retryOn: connect-failure,refused-stream,reset-before-request,retriable-status-codes
                       timeout: 0s
               statPrefix: tokenway
               streamIdleTimeout: 3600s
@@ -419,7 +465,7 @@ spec:
       annotations:
         kubectl.kubernetes.io/default-container: picker
         # Envoy reads its file once. The picker reloads its own, and keeps its ledger.
-        checksum/envoy: b75122f5b18f9110d80567074459a95cadb1fb4bd90c734303a5b16ad34193e8
+        checksum/envoy: 00c10751155af6b6be0fe33e79516b60e0e0602e3bfab5a6059184e4182a4af7
     spec:
       serviceAccountName: tokenway-picker
       enableServiceLinks: false
