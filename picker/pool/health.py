@@ -18,6 +18,7 @@ class Health:
         self._rules = rules
         self._failures = 0
         self._unanswered = 0
+        self._all_due_at = -math.inf
         self._pause_seconds = FIRST_EJECTION_SECONDS
         self.answer_due_at = math.inf  # any progress on the endpoint sets this back
         self.probe_at: float | None = None  # None unless it is ejected
@@ -31,9 +32,10 @@ class Health:
 
     def sent(self, expected_silence: float, now: float) -> None:
         if self.answer_due_at == math.inf:
-            self._unanswered = 0
+            self._unanswered, self._all_due_at = 0, -math.inf
         self._unanswered += 1
-        self.answer_due_at = min(self.answer_due_at, now + self._rules.silence_seconds + 3 * expected_silence)
+        due_at = now + self._rules.silence_seconds + 3 * expected_silence
+        self.answer_due_at, self._all_due_at = min(self.answer_due_at, due_at), max(self._all_due_at, due_at)
         if self.probe_at is not None and now >= self.probe_at:  # this request is the probe
             self._pause_seconds = min(2 * self._pause_seconds, LONGEST_EJECTION_SECONDS)
             self.probe_at = now + self._pause_seconds
@@ -49,11 +51,15 @@ class Health:
             self._eject(now)
 
     def check_silence(self, open_requests: int, now: float) -> None:
-        if now >= self.answer_due_at:
-            self.answer_due_at = math.inf
-            # One client that gave up proves nothing; several do, as does one that still waits.
-            if open_requests or self._unanswered >= self._rules.failures:
-                self._eject(now)
+        if now < self.answer_due_at:
+            return
+        self.answer_due_at = math.inf
+        gave_up = self._unanswered - open_requests
+        # One client that gave up proves nothing; several do, as does one that still waits.
+        if gave_up >= self._rules.failures or (open_requests and (gave_up <= 0 or now >= self._all_due_at)):
+            self._eject(now)
+        elif open_requests:  # the overdue one may be the one that left, so the others get their own time
+            self.answer_due_at, self._unanswered = self._all_due_at, open_requests
 
     def _eject(self, now: float) -> None:
         if self._rules.failures and self.probe_at is None:

@@ -92,7 +92,11 @@ class Policy:
                 report_fault("scorer")
                 totals = [-endpoint.ledger.requests for endpoint, _ in candidates]
                 break
-        chosen = self.ranker(totals, random)
+        try:
+            chosen = self.ranker(totals, random)
+        except Exception:
+            report_fault("ranker")
+            chosen = highest_score(totals, random)
         rest = sorted(range(len(totals)), key=totals.__getitem__, reverse=True)[: len(chosen) + MAX_FALLBACKS]
         return Ranking([candidates[index] for index in dict.fromkeys([*chosen, *rest])], len(chosen))
 

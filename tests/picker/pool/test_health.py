@@ -1,0 +1,147 @@
+"""Ejection, probes and the ramp of a new pod, on a clock that the test moves."""
+
+from collections import Counter
+
+import pytest
+
+from picker.pool.health import FIRST_EJECTION_SECONDS, LONGEST_EJECTION_SECONDS, EjectionRules, Health
+from picker.pool.spec import EndpointSpec
+from picker.routing.dispatch import Outcome
+from picker.routing.least_harm import RAMP_SECONDS
+from tests.picker.fixtures import address, new_router, scrape, tokens
+
+RULES = EjectionRules(failures=3, silence_seconds=30)
+
+
+def failing(times, rules=RULES):
+    health = Health(rules)
+    for _ in range(times):
+        health.failed(0)
+    return health
+
+
+def end_on(router, pod, outcome, times=3):
+    for number in range(times):
+        router.finish(router.route(tokens(100, number), {address(pod)}, 0), outcome, None, 0)
+
+
+def test_only_failures_in_a_row_eject():
+    health = failing(2)
+    health.succeeded()
+    health.failed(0)
+    health.failed(0)
+    assert not health.ejected
+    health.failed(0)
+    assert health.ejected
+
+
+def test_probes_go_one_at_a_time_and_back_off_until_one_succeeds():
+    health, now = failing(3), 0
+    for pause in (FIRST_EJECTION_SECONDS, 4, 8, 16, LONGEST_EJECTION_SECONDS, LONGEST_EJECTION_SECONDS):
+        assert not health.admits(now + pause - 0.01)
+        now += pause
+        assert health.admits(now)
+        health.sent(0, now)
+        assert not health.admits(now)
+        health.failed(now)
+    health.succeeded()
+    assert health.admits(now)
+    for _ in range(3):
+        health.failed(now)
+    assert health.probe_at == now + FIRST_EJECTION_SECONDS
+
+
+def test_ejection_can_be_switched_off():
+    health = failing(100, EjectionRules(failures=0))
+    health.sent(0, 0)
+    health.check_silence(1, 1000)
+    assert not health.ejected
+
+
+def test_silence_ejects_only_well_after_the_work_should_have_shown():
+    health = Health(RULES)
+    health.sent(10, 0)
+    health.sent(10, 50)  # more work does not put off the verdict
+    health.check_silence(2, 59)
+    assert not health.ejected
+    health.check_silence(2, 60)
+    assert health.ejected
+
+
+@pytest.mark.parametrize(("clients", "ejected"), [(1, False), (2, False), (3, True)])
+def test_several_clients_must_give_up_before_that_ejects(clients, ejected):
+    health = Health(RULES)
+    for _ in range(clients):
+        health.sent(0, 0)
+    health.check_silence(0, 30)
+    assert health.ejected == ejected
+
+
+def test_a_request_does_not_inherit_the_deadline_of_one_that_was_abandoned():
+    health = Health(RULES)
+    health.sent(0, 0)
+    health.sent(0, 29)
+    health.check_silence(1, 30)
+    assert not health.ejected
+    health.sent(0, 58)
+    health.check_silence(2, 59)
+    assert health.ejected
+
+
+@pytest.mark.parametrize("sign", ["token", "memory"])
+def test_a_pod_that_shows_progress_is_not_silent(sign):
+    router = new_router()
+    (endpoint,) = router.pool.ready
+    first, _ = (router.route(tokens(100, number), None, 0) for number in range(2))
+    if sign == "token":
+        first.hear(1, 20)
+    else:
+        scrape(endpoint, 20, kv_usage=0.5)
+    router.sweep(45)
+    assert not endpoint.health.ejected
+
+
+@pytest.mark.parametrize("outcome", list(Outcome))
+def test_only_server_errors_count_against_a_pod(outcome):
+    router = new_router()
+    end_on(router, 0, outcome, times=10)
+    assert router.pool.ready[0].health.ejected == (outcome is Outcome.SERVER_ERROR)
+
+
+def test_an_ejected_pod_is_neither_pick_nor_spare_until_all_are_ejected():
+    router = new_router(3)
+    end_on(router, 0, Outcome.SERVER_ERROR)
+    for number in range(10):
+        dispatch = router.route(tokens(100, number), None, 0)
+        assert {dispatch.endpoint.address, dispatch.spare} == {address(1), address(2)}
+    end_on(router, 1, Outcome.SERVER_ERROR)
+    end_on(router, 2, Outcome.SERVER_ERROR)
+    assert all(endpoint.health.ejected for endpoint in router.pool.ready)
+    assert len({router.route(tokens(100, number), None, 0).endpoint for number in range(10, 50)}) == 3
+
+
+def test_a_request_that_another_pod_served_counts_against_the_first():
+    router = new_router(2)
+    for number in range(3):
+        router.served_by(router.route(tokens(100, number), {address(0)}, 0), address(1), 0)
+    assert [(each.health.ejected, each.ledger.requests) for each in router.pool.ready] == [
+        (True, 0),
+        (False, 3),
+    ]
+
+
+def test_a_new_pod_gets_work_at_once_but_is_not_flooded():
+    router = new_router(2)
+
+    def send(numbers, now):
+        dispatches = []
+        for number in numbers:
+            dispatches.append(router.route(tokens(100, number), None, now))
+            dispatches[-1].hear(1, now)
+        return Counter(each.endpoint.address for each in dispatches)
+
+    send(range(40), 0)
+    router.pool.update([EndpointSpec(address(number)) for number in range(3)], 0)
+    assert send([40], 0) == {address(2): 1}
+    assert send(range(41, 60), 0)[address(2)] < 10
+    assert send(range(60, 70), RAMP_SECONDS) == {address(2): 10}
