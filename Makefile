@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-picker
+.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-picker bench-replicas
 
 install: $(VENV)/.installed
 
@@ -60,3 +60,6 @@ bench-routing: install
 
 bench-picker: install
 	@$(BIN)/python -m benchmarks.picker $(ARGS)
+
+bench-replicas: install
+	@$(BIN)/python -m benchmarks.replicas $(ARGS)

@@ -9,12 +9,12 @@ from valkey.asyncio import Valkey
 from picker.errors import StartupError
 from picker.settings import StateSettings
 
-TIMEOUT_SECONDS = 2.0
+TIMEOUT_SECONDS = 3.0
 KEY_TTL_SECONDS = 3600  # after the last replica has gone
 LOAD_ENTRIES = 64
 HISTORY_BYTES = 32 << 20
 HISTORY_ENTRIES = 50_000
-_BLOCK_MILLISECONDS = 1000
+_BLOCK_MILLISECONDS = 1500  # longer than a heartbeat, shorter than the timeout
 _ENTRIES_PER_READ = 64
 _FIELD = b"m"
 _START = b"0-0"

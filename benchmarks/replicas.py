@@ -1,0 +1,132 @@
+"""Several pickers beside one, in virtual time: python -m benchmarks.replicas [TRACE]"""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from random import Random
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+from picker.load.ledger import LeaseLimits
+from picker.pool.pool import Pool
+from picker.replicas.replica import TICK_SECONDS, Replica
+from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from picker.routing.router import Router
+from workbench.results import Result
+from workbench.simulator.pod import PodSpec
+from workbench.simulator.replay import Replay
+from workbench.workloads.errors import WorkloadError
+from workbench.workloads.request import TraceRequest, at_rate
+from workbench.workloads.traces import load_workload
+
+TRANSIT_SECONDS = 0.005  # to the store and on to a peer, after the wait for a tick
+
+
+class Setup(NamedTuple):
+    pickers: int
+    shared: bool
+
+
+SETUPS = (Setup(1, False), Setup(2, True), Setup(4, True), Setup(2, False), Setup(4, False))
+
+
+class Figures(NamedTuple):
+    cache_hits: float  # a share of prompt tokens
+    p90_ttft: float
+    on_target: float
+
+
+class ReplicatedReplay(Replay):
+    """Each picker has its own router, and learns of the others only by their encoded messages."""
+
+    def __init__(self, specs: Sequence[PodSpec], setup: Setup, seed: int, transit_seconds: float) -> None:
+        new_policy = POLICIES[DEFAULT_POLICY]
+        super().__init__((), new_policy(), seed)
+        for number in range(1, setup.pickers):
+            self.routers.append(Router(Pool(LeaseLimits()), new_policy(), Random(f"{seed}/{number}")))
+        for spec in specs:
+            self.add_pod(spec)
+        sharing = self.routers if setup.shared else []
+        self._replicas = [Replica(router, str(number)) for number, router in enumerate(sharing)]
+        self._transit_seconds = transit_seconds
+        self._in_transit: deque[tuple[float, bytes]] = deque()
+        self._ticks = 0
+
+    def advance(self, until: float) -> None:
+        while self._replicas:
+            tick_at = self._ticks * TICK_SECONDS / len(self._replicas)  # they take turns
+            arrival_at = self._in_transit[0][0] if self._in_transit else tick_at + 1
+            if min(tick_at, arrival_at) > until:
+                break
+            super().advance(min(tick_at, arrival_at))
+            if arrival_at <= tick_at:
+                self._deliver()
+            else:
+                self._tick()
+        super().advance(until)
+
+    def _tick(self) -> None:
+        replica = self._replicas[self._ticks % len(self._replicas)]
+        self._ticks += 1
+        replica.tick(self.now)
+        for message in filter(None, [*replica.take_placements(), replica.take_load(self.now)]):
+            self._in_transit.append((self.now + self._transit_seconds, message))
+
+    def _deliver(self) -> None:
+        _, message = self._in_transit.popleft()
+        for replica in self._replicas:
+            replica.receive(message, self.now)
+
+
+def replay_through(
+    setup: Setup,
+    requests: Sequence[TraceRequest],
+    pods: int,
+    seed: int,
+    transit_seconds: float = TRANSIT_SECONDS,
+) -> list[Result]:
+    """Each request goes to a picker at random, so the turns of a conversation meet different ones."""
+    run, gateway = ReplicatedReplay([PodSpec()] * pods, setup, seed, transit_seconds), Random(seed)
+    for request in requests:
+        run.submit(request, gateway.randrange(setup.pickers))
+    run.drain()
+    return run.results
+
+
+def figures_of(results: Sequence[Result]) -> Figures:
+    return Figures(
+        sum(each.cached_tokens for each in results) / sum(each.prompt_tokens for each in results),
+        float(np.percentile([each.ttft for each in results if each.ttft is not None], 90)),
+        sum(each.on_target for each in results) / len(results),
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("trace", default="multi-turn")
+@click.option("--rate", type=click.FloatRange(0, min_open=True), default=30.0, show_default=True)
+@click.option("--requests", type=click.IntRange(2), default=2500, show_default=True, help="In each run.")
+@click.option("--pods", type=click.IntRange(1), default=8, show_default=True)
+@click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Seeds, pooled.")
+@click.option("--transit-ms", type=click.FloatRange(0), default=TRANSIT_SECONDS * 1000, show_default=True)
+def main(trace: str, rate: float, requests: int, pods: int, runs: int, transit_ms: float) -> None:
+    logging.disable(logging.WARNING)
+    try:
+        workloads = [
+            at_rate(load_workload(trace, requests=requests, seed=seed), rate) for seed in range(runs)
+        ]
+    except WorkloadError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo("| Pickers | State | Cache hits | p90 TTFT | On target |\n|---|---|---|---|---|")
+    for setup in SETUPS:
+        results = []
+        for seed, workload in enumerate(workloads):
+            results += replay_through(setup, workload, pods, seed, transit_ms / 1000)
+        hits, ttft, on_target = figures_of(results)
+        state = "shared" if setup.shared else "private"
+        click.echo(f"| {setup.pickers} | {state} | {hits:.1%} | {ttft:.3f} s | {on_target:.1%} |")
+
+
+if __name__ == "__main__":
+    main()
