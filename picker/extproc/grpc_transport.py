@@ -1,13 +1,16 @@
 """Serves calls from grpcio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import grpc
 
-from picker.extproc.calls import PAUSE, Call, CallError, Methods
+from picker.extproc.calls import PAUSE, Call, CallError, Methods, Status
 from picker.extproc.tls import Certificate
 from picker.pool.address import format_address
+
+log = logging.getLogger(__name__)
 
 
 class GrpcioServer:
@@ -48,13 +51,24 @@ def _credentials(certificate: Certificate) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(current(), before_handshake)  # type: ignore[arg-type]
 
 
+def _answers(call: Call, message: bytes) -> Iterator[bytes]:
+    try:
+        yield from call.receive(message)
+    except CallError:
+        raise
+    except Exception:
+        # grpcio would send the exception's text, which can quote a prompt, to the peer.
+        log.exception("a call failed")
+        raise CallError(Status.INTERNAL, "internal error") from None
+
+
 def _handler(new_call: Callable[[], Call]) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def serve(messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         # A coroutine, not a generator: cancellation then runs `finally` at once, not at garbage collection.
         call = new_call()
         try:
             async for message in messages:
-                for answer in call.receive(message):
+                for answer in _answers(call, message):
                     await (asyncio.sleep(0) if answer == PAUSE else context.write(answer))
                 if call.ended:
                     return

@@ -1,5 +1,6 @@
 """The server's side of one HTTP/2 connection: bytes in, bytes out, no I/O."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,10 +19,13 @@ from picker.extproc.http2.frames import (
 )
 from picker.extproc.http2.stream import Stream
 
+log = logging.getLogger(__name__)
+
 MAX_STREAMS = 40_000
 CONNECTION_WINDOW = 16 * 2**20
 # Every open stream may be reset at once, as when a proxy's clients all go; after that, this many a second.
 RESETS_PER_SECOND = 5000
+_RESIZES_PER_RESET = 16  # a new initial window visits every open stream, so it draws on the same allowance
 _DRAIN_PING = b"draining"
 
 
@@ -41,8 +45,8 @@ class Connection:
         max_streams: int = MAX_STREAMS,
     ) -> None:
         self._methods, self._clock, self._max_streams = methods, clock, max_streams
-        self._out: list[bytes] = []
-        self.streams = Streams(self._out, limits)
+        self._out: list[bytes | memoryview] = []
+        self.streams = Streams(self._out, limits, self._count_reset)
         self._headers = header_blocks.HeaderReader()
         self._unread = b""
         self._preface_seen = False
@@ -51,7 +55,8 @@ class Connection:
         self._last_stream_id = 0
         self._uncredited = 0
         self._resets_allowed, self._resets_counted_at = float(max_streams), clock()
-        self._going_away = False
+        self._draining = False
+        self._final_stream_id: int | None = None  # once told to the peer, it must never rise
         self.error: Http2Error | None = None
         settings = {
             Setting.MAX_CONCURRENT_STREAMS: max_streams,
@@ -68,7 +73,7 @@ class Connection:
     @property
     def finished(self) -> bool:
         """Whether to close the socket, once the output is written."""
-        return self.error is not None or (self._going_away and not self.streams.open)
+        return self.error is not None or (self._final_stream_id is not None and not self.streams.open)
 
     def receive(self, data: bytes) -> None:
         if self.error is not None:
@@ -78,9 +83,10 @@ class Connection:
             start = 0 if self._preface_seen else self._read_preface(data)
             self._unread = data[self._read_frames(data, start) :] if self._preface_seen else data
         except Http2Error as error:
-            self.error = error
-            self._out.append(frames.goaway(self._last_stream_id, error.code, str(error)))
-            self.close()
+            self._fail(error)
+        except Exception:
+            log.exception("an HTTP/2 connection failed")
+            self._fail(Http2Error(Code.INTERNAL_ERROR, "internal error"))
 
     def take_output(self) -> bytes:
         output = b"".join(self._out)
@@ -89,11 +95,24 @@ class Connection:
 
     def drain(self) -> None:
         """Streams that are already on their way are still served: the limit is set a round trip later."""
-        self._out += (frames.goaway(MAX_31_BITS, Code.NO_ERROR), frames.frame(frames.PING, 0, 0, _DRAIN_PING))
+        if not self._draining and self.error is None:
+            self._draining = True
+            self._out.append(frames.goaway(MAX_31_BITS, Code.NO_ERROR))
+            self._out.append(frames.frame(frames.PING, 0, 0, _DRAIN_PING))
 
     def close(self) -> None:
         for stream in list(self.streams.open.values()):
             self.streams.drop(stream)
+
+    def _fail(self, error: Http2Error) -> None:
+        self.error = error
+        self._go_away(error.code, str(error))
+        self.close()
+
+    def _go_away(self, code: Code, reason: str = "") -> None:
+        if self._final_stream_id is None:
+            self._final_stream_id = self._last_stream_id
+        self._out.append(frames.goaway(self._final_stream_id, code, reason))
 
     def _read_preface(self, data: bytes) -> int:
         if not frames.PREFACE.startswith(data[: len(frames.PREFACE)]):
@@ -153,10 +172,14 @@ class Connection:
             case frames.PING:
                 self._on_ping(flags, payload)
             case frames.PRIORITY:
+                if not stream_id:
+                    raise Http2Error(Code.PROTOCOL_ERROR, "a priority names no stream")
                 frames.require_size(payload, 5)
+            case frames.GOAWAY:  # which concerns only pushed streams
+                frames.require_size(payload[:8], 8)
             case frames.PUSH_PROMISE:
                 raise Http2Error(Code.PROTOCOL_ERROR, "a client cannot push")
-            # A peer's GOAWAY concerns only pushed streams, and unknown frames must be ignored.
+            # Unknown frames must be ignored.
 
     def _on_header_fragment(self, flags: int, stream_id: int, payload: bytes) -> None:
         if self._block is None:
@@ -187,7 +210,7 @@ class Connection:
 
     def _open(self, stream_id: int, head: header_blocks.RequestHead) -> Stream | None:
         code = Code.REFUSED_STREAM
-        if not self._going_away and len(self.streams.open) < self._max_streams:
+        if self._final_stream_id is None and len(self.streams.open) < self._max_streams:
             if head.is_grpc and head.path in self._methods:
                 return self.streams.start(stream_id, self._methods[head.path]())
             unknown_method = header_blocks.trailers(Status.UNIMPLEMENTED, "unknown method", alone=True)
@@ -203,10 +226,10 @@ class Connection:
             self.streams.drop(stream)
             self._count_reset()
 
-    def _count_reset(self) -> None:
+    def _count_reset(self, count: int = 1) -> None:
         now = self._clock()
         earned = (now - self._resets_counted_at) * RESETS_PER_SECOND
-        self._resets_allowed = min(self._resets_allowed + earned, self._max_streams) - 1
+        self._resets_allowed = min(self._resets_allowed + earned, self._max_streams) - count
         self._resets_counted_at = now
         if self._resets_allowed < 0:
             raise Http2Error(Code.ENHANCE_YOUR_CALM, "too many streams were reset")
@@ -230,6 +253,7 @@ class Connection:
             if name == Setting.INITIAL_WINDOW_SIZE:
                 if value > MAX_31_BITS:
                     raise Http2Error(Code.FLOW_CONTROL_ERROR, "the initial window is too large")
+                self._count_reset(len(self.streams.open) // _RESIZES_PER_RESET)
                 self.streams.set_initial_window(value)
             elif name == Setting.MAX_FRAME_SIZE:
                 if not frames.DEFAULT_FRAME_BYTES <= value <= frames.LARGEST_FRAME_BYTES:
@@ -244,6 +268,5 @@ class Connection:
         frames.require_size(payload, 8)
         if not flags & frames.ACK:
             self._out.append(frames.frame(frames.PING, frames.ACK, 0, payload))
-        elif payload == _DRAIN_PING and not self._going_away:
-            self._going_away = True
-            self._out.append(frames.goaway(self._last_stream_id, Code.NO_ERROR))
+        elif payload == _DRAIN_PING and self._draining and self._final_stream_id is None:
+            self._go_away(Code.NO_ERROR)

@@ -5,6 +5,7 @@ client slows its own pod and nobody else. The connection's window is always give
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from picker.extproc.calls import PAUSE, Call, CallError, Status
@@ -30,9 +31,12 @@ class MessageLimits:
 
 
 class Streams:
-    def __init__(self, out: list[bytes], limits: MessageLimits) -> None:
+    def __init__(
+        self, out: list[bytes | memoryview], limits: MessageLimits, count_reset: Callable[[], None]
+    ) -> None:
         self._out = out
         self._limits = limits
+        self._count_reset = count_reset
         self.open: dict[int, Stream] = {}
         self._blocked: dict[Stream, None] = {}  # for the connection's window or for their turn; oldest first
         self._send_window = frames.DEFAULT_WINDOW
@@ -63,7 +67,9 @@ class Streams:
     def feed(self, stream: Stream, data: bytes, frame_bytes: int, last: bool) -> None:
         stream.uncredited += frame_bytes
         if stream.peer_ended or stream.uncredited > STREAM_WINDOW:
-            self.reset(stream, Code.STREAM_CLOSED if stream.peer_ended else Code.FLOW_CONTROL_ERROR)
+            self._reset_for_fault(
+                stream, Code.STREAM_CLOSED if stream.peer_ended else Code.FLOW_CONTROL_ERROR
+            )
             return
         stream.peer_ended = last
         size = len(data) - PREFIX.size
@@ -86,7 +92,7 @@ class Streams:
     def widen(self, stream: Stream, increment: int) -> None:
         stream.send_window += increment
         if stream.send_window > frames.MAX_31_BITS:
-            self.reset(stream, Code.FLOW_CONTROL_ERROR)
+            self._reset_for_fault(stream, Code.FLOW_CONTROL_ERROR)
         elif stream.unsent:
             self._blocked[stream] = None
 
@@ -94,9 +100,16 @@ class Streams:
         change, self._initial_window = size - self._initial_window, size
         if change:
             for stream in list(self.open.values()):
+                if stream.send_window + change > frames.MAX_31_BITS:
+                    raise Http2Error(Code.FLOW_CONTROL_ERROR, "a stream's window overflowed")
                 self.widen(stream, change)
 
-    def reset(self, stream: Stream, code: Code) -> None:
+    def _reset_for_fault(self, stream: Stream, code: Code) -> None:
+        """Counted, or a peer could get round the limit on resets by provoking ours."""
+        self._reset(stream, code)
+        self._count_reset()
+
+    def _reset(self, stream: Stream, code: Code) -> None:
         self._out.append(frames.word_frame(frames.RST_STREAM, stream.id, code))
         self.drop(stream)
 
@@ -106,7 +119,10 @@ class Streams:
         self._limits.held_bytes -= len(stream.inbox)
         stream.inbox.clear()
         stream.answers = None
-        stream.call.close()
+        try:
+            stream.call.close()
+        except Exception:
+            log.exception("a call failed to close")
 
     def _pump(self, stream: Stream, message: bytes | None = None) -> None:
         try:
@@ -157,7 +173,7 @@ class Streams:
         stream.answers = None
         return True
 
-    def _send(self, stream: Stream, data: bytes) -> bool:
+    def _send(self, stream: Stream, data: bytes | memoryview) -> bool:
         size = len(data)
         # A message that fits one frame needs no turn: tokens must not wait behind somebody's upload.
         if size <= frames.DEFAULT_FRAME_BYTES and size <= stream.send_window and size <= self._send_window:
@@ -166,6 +182,7 @@ class Streams:
             self._send_window -= size
             stream.unsent = b""
             return True
+        data = memoryview(data)  # or each window would copy all that is left
         allowed = max(0, min(size, stream.send_window, self._send_window, self._turn_bytes))
         for start in range(0, allowed, self.max_frame_bytes):
             piece = data[start : min(allowed, start + self.max_frame_bytes)]
@@ -173,7 +190,7 @@ class Streams:
         stream.send_window -= allowed
         self._send_window -= allowed
         self._turn_bytes -= allowed
-        stream.unsent = data[allowed:]
+        stream.unsent = data[allowed:] if allowed < size else b""  # an empty view would pin the message
         if stream.unsent and stream.send_window > 0:
             self._blocked[stream] = None
         return allowed == size
@@ -184,4 +201,4 @@ class Streams:
         if stream.peer_ended:
             self.drop(stream)
         else:
-            self.reset(stream, Code.NO_ERROR)
+            self._reset(stream, Code.NO_ERROR)

@@ -1,10 +1,12 @@
 """Puts connections on asyncio sockets, with one write for each read."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from typing import cast
 
 from picker.extproc.calls import Methods
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
 GREETING_SECONDS = 10.0
+LINGER_SECONDS = 2.0
 _KEEPALIVE_IDLE_SECONDS = 60
 
 
@@ -27,6 +30,8 @@ class _Socket(asyncio.Protocol):
         self._everyone = everyone
         self._writable = True
         self._turn_is_due = False
+        self._lingering = False
+        self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -36,16 +41,20 @@ class _Socket(asyncio.Protocol):
             return
         self._everyone.add(self)
         _keep_alive(transport.get_extra_info("socket"))
-        asyncio.get_running_loop().call_later(GREETING_SECONDS, self._abort_if_silent)
+        self._set_deadline(GREETING_SECONDS, self._abort_if_silent)
         self._flush()
 
     def data_received(self, data: bytes) -> None:
+        if self._lingering:
+            return
         self._connection.streams.renew_allowance()
         self._connection.receive(data)
         self._flush()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._everyone.discard(self)
+        if self._deadline:
+            self._deadline.cancel()
         self._connection.close()
         if self._connection.error:
             log.warning("bad HTTP/2 from a peer", extra={"error": str(self._connection.error)})
@@ -69,14 +78,34 @@ class _Socket(asyncio.Protocol):
 
     def _flush(self) -> None:
         connection = self._connection
-        if self._transport.is_closing():
+        if self._lingering or self._transport.is_closing():
             return
         if output := connection.take_output():
             self._transport.write(output)
         if connection.finished:
-            self._transport.close()
+            self._linger()
         elif self._writable and connection.streams.wants_turn:
             self._schedule_turn()
+
+    def _linger(self) -> None:
+        """Lets the peer close first: its late frames would make a closed socket discard our last ones."""
+        self._lingering = True
+        if self._transport.can_write_eof():
+            with contextlib.suppress(OSError):
+                self._transport.write_eof()
+        self._set_deadline(LINGER_SECONDS, self._abort_if_flushed)
+
+    def _abort_if_flushed(self) -> None:
+        # Not `close`, which waits for a broken peer to read, and for an idle one to answer TLS's goodbye.
+        if self._connection.error or (self._writable and not self._transport.get_write_buffer_size()):
+            self.abort()
+        else:
+            self._set_deadline(LINGER_SECONDS, self._abort_if_flushed)
+
+    def _set_deadline(self, seconds: float, action: Callable[[], None]) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = asyncio.get_running_loop().call_later(seconds, action)
 
     def _schedule_turn(self) -> None:
         if not self._turn_is_due:
@@ -119,10 +148,11 @@ class Http2Server:
 
     async def stop(self, grace_seconds: float) -> None:
         self._listener.close()
-        for each in list(self._sockets):
-            each.drain()
         deadline = time.monotonic() + grace_seconds
         while self._sockets and time.monotonic() < deadline:
+            # Every time round, as a connection that was in its TLS handshake joins late.
+            for each in list(self._sockets):
+                each.drain()
             await asyncio.sleep(0.02)
         for each in list(self._sockets):
             each.abort()

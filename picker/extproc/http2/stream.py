@@ -18,7 +18,7 @@ class Stream:
     inbox: bytearray = field(default_factory=bytearray)
     # One message is answered at a time. The rest wait in the inbox, which the window bounds.
     answers: Iterator[bytes] | None = None
-    unsent: bytes = b""
+    unsent: bytes | memoryview = b""
     head_sent: bool = False
     peer_ended: bool = False
 
