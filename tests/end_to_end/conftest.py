@@ -9,6 +9,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from picker.listeners import TRANSPORTS
 from tests.end_to_end.scripted_pod import MODEL, ScriptedPod
 from tests.waiting import DEADLINE_SECONDS
 from workbench import stack
@@ -16,6 +17,13 @@ from workbench.envoy_config import Gateway, envoy_config
 from workbench.processes import Processes, free_port
 
 GAUGES = ("requests_in_flight", "prefill_tokens_in_flight", "decode_tokens_in_flight")
+# Whole modules, or tests by a part of their name.
+ON_EVERY_TRANSPORT = ("test_protocol.py", "reset_by_either_side_at_every_stage", "3000_open_streams")
+
+
+def pytest_generate_tests(metafunc):
+    if any(part in metafunc.definition.nodeid for part in ON_EVERY_TRANSPORT):
+        metafunc.parametrize("transport", TRANSPORTS)
 
 
 class Load(NamedTuple):
@@ -53,7 +61,7 @@ class Rig:
         self.pods += pods
         return pods
 
-    async def start(self, *flags, pods=1, addresses=None, edit_filters=None):
+    async def start(self, *flags, pods=1, addresses=None, edit_filters=None, retry=True):
         """Starts the picker and Envoy, in front of scripted pods unless `addresses` are given."""
         if addresses is None:
             await self.add_pods(pods - len(self.pods))
@@ -64,7 +72,7 @@ class Rig:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         tls = "--secure-serving=false" not in flags
-        config = envoy_config(Gateway("127.0.0.1", self.port, self.ports.grpc, picker_tls=tls))
+        config = envoy_config(Gateway("127.0.0.1", self.port, self.ports.grpc, picker_tls=tls, retry=retry))
         if edit_filters:
             manager = config["staticResources"]["listeners"][0]["filterChains"][0]["filters"][0]
             edit_filters(manager["typedConfig"]["httpFilters"])
@@ -117,7 +125,13 @@ class Rig:
 
 
 @pytest.fixture
-async def rig(tmp_path, monkeypatch):
+def transport():
+    return TRANSPORTS[0]
+
+
+@pytest.fixture
+async def rig(tmp_path, monkeypatch, transport):
+    monkeypatch.setenv("TOKENWAY_TRANSPORT", transport)
     # With the cycle collector off, load that is released only by a finaliser stays visible.
     (tmp_path / "sitecustomize.py").write_text("import gc\ngc.disable()\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -11,6 +11,7 @@ import signal
 
 import aiohttp
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from h2.connection import H2Connection
@@ -48,8 +49,9 @@ def body_modes(request, response):
     return edit
 
 
-async def test_bodies_from_empty_to_32_mb_arrive_unchanged(rig):
+async def test_bodies_from_empty_to_32_mb_arrive_unchanged(rig, transport):
     await rig.start()
+    repeats = 50 if transport == "builtin" else 2
     rig.pods[0].script = answer_with_digest
     bodies = [(CHAT, b""), ("/raw", b"\xff"), ("/raw", random.Random(0).randbytes(200_000))]
     for size in (62_000, 124_000, 65_535, 65_536, 65_537, 1_200_000, 5_000_000, 32_000_000):
@@ -57,9 +59,9 @@ async def test_bodies_from_empty_to_32_mb_arrive_unchanged(rig):
         assert len(bodies[-1][1]) == size
     for path, body in bodies:
         expected = {"digest": hashlib.sha256(body).hexdigest()}
-        for _ in range(50):
+        for _ in range(repeats):
             assert await (await rig.send(io.BytesIO(body), path)).json() == expected
-    assert await rig.metric("requests_total") == rig.pods[0].received == 50 * len(bodies)
+    assert await rig.metric("requests_total") == rig.pods[0].received == repeats * len(bodies)
     assert await rig.load() == IDLE
     assert await rig.metric("buffered_request_bytes") == 0
 
@@ -73,16 +75,47 @@ async def test_a_large_reply_arrives_unchanged_and_settles_from_its_usage(rig):
     assert await rig.metric("prompt_tokens_total") == 77
 
 
+async def test_a_client_that_stops_reading_holds_up_only_its_own_pod(rig):
+    await rig.start()
+    picker = psutil.Process(rig.processes.running["picker"].pid)
+    sent, call = await rig.hold(token_prompt(10))
+    await call.begin(content_type="application/octet-stream")
+    response, before = await sent, picker.memory_info().rss
+    piece, pieces, written = random.Random(0).randbytes(2**20), 256, 0
+
+    async def flood():
+        nonlocal written
+        while written < pieces:
+            await call.send(piece)
+            written += 1
+        call.end()
+
+    flooding = asyncio.create_task(flood())
+    rig.pods[0].script = answer_with_digest
+    # Until the flood has stood still while many other requests were served.
+    seen, served_since = 0, 0
+    while served_since < 50:
+        assert b"digest" in await read_all(rig.send(token_prompt(10)))
+        seen, served_since = written, served_since + 1 if written == seen else 0
+    assert written < pieces
+    assert picker.memory_info().rss - before < 48 * 2**20
+    for _ in range(pieces):
+        assert await response.content.readexactly(len(piece)) == piece
+    await flooding
+    await eventually(rig.load, IDLE)
+
+
 async def read_all(sent):
     return await (await sent).read()
 
 
-async def test_a_stream_split_at_any_byte_gives_the_same_counts(rig):
+async def test_a_stream_split_at_any_byte_gives_the_same_counts(rig, transport):
     await rig.start()
     usage = {"prompt_tokens": 40, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 16}}
     tokens = ROLE + token("한") + token("😀").replace(b"\n", b"\r\n") + token().replace(b"data: ", b"data:")
     stream = tokens + event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"
-    for cut in range(1, len(stream) + 1):
+    cuts = range(1, len(stream) + 1, 1 if transport == "builtin" else 11)
+    for cut in cuts:
         sent, call = await rig.hold(token_prompt(40))
         await call.begin()
         response = await sent
@@ -96,7 +129,7 @@ async def test_a_stream_split_at_any_byte_gives_the_same_counts(rig):
         call.end()
         assert await response.read() == b""
     for name, each in (("prompt", 40), ("output", 3), ("cached", 16)):
-        assert await rig.metric(f"{name}_tokens_total") == each * len(stream)
+        assert await rig.metric(f"{name}_tokens_total") == each * len(cuts)
 
 
 async def test_every_shape_passes_byte_for_byte_and_an_image_is_not_its_base64(rig):
@@ -149,8 +182,14 @@ async def test_a_bodyless_request_is_routed_and_booked(rig):
     assert await rig.load() == IDLE
 
 
-async def test_a_request_that_ends_in_trailers_is_routed(rig):
-    await rig.start()
+SENT_TWICE = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="with a retry policy, Envoy repeats a body before its trailers"
+)
+
+
+@pytest.mark.parametrize("retry", [False, pytest.param(True, marks=SENT_TWICE)])
+async def test_a_request_that_ends_in_trailers_is_routed(rig, retry):
+    await rig.start(retry=retry)
     # Envoy's HTTP/1 side drops trailers, so this speaks HTTP/2 to it.
 
     body = json.dumps(token_prompt(100)).encode()
