@@ -7,6 +7,7 @@ from collections import Counter
 
 import aiohttp
 import pytest
+from h2.connection import H2Connection
 
 from picker.extproc.headers import DESTINATION
 from tests.end_to_end.conftest import IDLE, Load, read_samples, token_prompt
@@ -153,6 +154,31 @@ async def test_with_ejection_off_every_request_to_a_failing_pod_is_retried_whole
     assert broken.received >= 101
     assert await rig.metric("ejections_total") == 0
     assert await rig.load() == IDLE
+
+
+async def test_http2_is_retried_unless_it_ends_in_trailers_and_no_body_is_repeated(rig):
+    await rig.add_pods(1)
+    await start(rig)
+    for declared, trailers in itertools.product((True, False), repeat=2):
+        body = json.dumps(new_prompt()).encode()
+        fields = {":method": "POST", ":path": "/v1/completions", ":scheme": "http", ":authority": "x"}
+        client = H2Connection()
+        client.initiate_connection()
+        client.send_headers(
+            1, list((fields | ({"content-length": str(len(body))} if declared else {})).items())
+        )
+        client.send_data(1, body, end_stream=not trailers)
+        if trailers:
+            client.send_headers(1, [("x-checksum", "1")], end_stream=True)
+        _, writer = await asyncio.open_connection(stack.LOOPBACK, rig.port)
+        writer.write(client.data_to_send())
+        for _ in range(1 if trailers else 2):
+            call = await rig.arrival()
+            assert (call.body, call.request.content_length) == (body, None if trailers else len(body))
+            await refuse(503)(call)
+        await eventually(rig.load, IDLE)
+        writer.close()
+    assert rig.pods[0].received == 6
 
 
 async def test_a_pod_that_refuses_connections_costs_no_request_and_its_booking_moves(rig):

@@ -214,6 +214,22 @@ data:
           - name: envoy.filters.network.http_connection_manager
             typedConfig:
               '@type': type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+              earlyHeaderMutationExtensions:
+              - name: envoy.http.early_header_mutation.header_mutation
+                typedConfig:
+                  '@type': type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                  mutations:
+                  - remove: x-tokenway-length
+                  - append:
+                      header:
+                        key: x-tokenway-length
+                        value: '%CEL(request.protocol == ''HTTP/2'' ? '''' : request.headers[''content-length''])%'
+                  - remove: content-length
+                  - append:
+                      header:
+                        key: content-length
+                        value: '%REQ(x-tokenway-length)%'
+                  - remove: x-tokenway-length
               httpFilters:
               - name: envoy.filters.http.ext_proc
                 typedConfig:
@@ -251,6 +267,27 @@ data:
                   name: all
                   requestBodyBufferLimit: 16777216
                   routes:
+                  - match:
+                      dynamicMetadata:
+                      - filter: tokenway
+                        path:
+                        - key: first
+                        value:
+                          presentMatch: true
+                      headers:
+                      - invertMatch: true
+                        name: content-length
+                        presentMatch: true
+                      - invertMatch: true
+                        name: :method
+                        stringMatch:
+                          exact: GET
+                      prefix: /
+                    requestHeadersToRemove:
+                    - x-envoy-original-dst-host
+                    route:
+                      cluster: pods
+                      timeout: 0s
                   - match:
                       prefix: /
                     requestHeadersToRemove:
@@ -465,7 +502,7 @@ spec:
       annotations:
         kubectl.kubernetes.io/default-container: picker
         # Envoy reads its file once. The picker reloads its own, and keeps its ledger.
-        checksum/envoy: 00c10751155af6b6be0fe33e79516b60e0e0602e3bfab5a6059184e4182a4af7
+        checksum/envoy: 9644f42d1bfbb1d8a89b127692417876eb52f6665c98d2b1290e3172f84021b5
     spec:
       serviceAccountName: tokenway-picker
       enableServiceLinks: false
