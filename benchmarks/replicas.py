@@ -95,6 +95,13 @@ def replay_through(
     return run.results
 
 
+def jittered(requests: Sequence[TraceRequest], seconds: float, seed: int) -> list[TraceRequest]:
+    """A trace with coarse timestamps puts many requests at one instant, where no picker can warn another."""
+    random = Random(seed)
+    moved = [request._replace(at=request.at + random.random() * seconds) for request in requests]
+    return sorted(moved, key=lambda request: request.at)
+
+
 def figures_of(results: Sequence[Result]) -> Figures:
     return Figures(
         sum(each.cached_tokens for each in results) / sum(each.prompt_tokens for each in results),
@@ -110,7 +117,12 @@ def figures_of(results: Sequence[Result]) -> Figures:
 @click.option("--pods", type=click.IntRange(1), default=8, show_default=True)
 @click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Seeds, pooled.")
 @click.option("--transit-ms", type=click.FloatRange(0), default=TRANSIT_SECONDS * 1000, show_default=True)
-def main(trace: str, rate: float, requests: int, pods: int, runs: int, transit_ms: float) -> None:
+@click.option(
+    "--jitter", type=click.FloatRange(0), default=0.0, help="Delays arrivals by up to these seconds."
+)
+def main(
+    trace: str, rate: float, requests: int, pods: int, runs: int, transit_ms: float, jitter: float
+) -> None:
     logging.disable(logging.WARNING)
     try:
         workloads = [
@@ -122,7 +134,7 @@ def main(trace: str, rate: float, requests: int, pods: int, runs: int, transit_m
     for setup in SETUPS:
         results = []
         for seed, workload in enumerate(workloads):
-            results += replay_through(setup, workload, pods, seed, transit_ms / 1000)
+            results += replay_through(setup, jittered(workload, jitter, seed), pods, seed, transit_ms / 1000)
         hits, ttft, on_target = figures_of(results)
         state = "shared" if setup.shared else "private"
         click.echo(f"| {setup.pickers} | {state} | {hits:.1%} | {ttft:.3f} s | {on_target:.1%} |")
