@@ -182,12 +182,7 @@ async def test_a_bodyless_request_is_routed_and_booked(rig):
     assert await rig.load() == IDLE
 
 
-SENT_TWICE = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="with a retry policy, Envoy repeats a body before its trailers"
-)
-
-
-@pytest.mark.parametrize("retry", [False, pytest.param(True, marks=SENT_TWICE)])
+@pytest.mark.parametrize("retry", [False, True])
 async def test_a_request_that_ends_in_trailers_is_routed(rig, retry):
     await rig.start(retry=retry)
     # Envoy's HTTP/1 side drops trailers, so this speaks HTTP/2 to it.

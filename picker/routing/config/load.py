@@ -23,7 +23,7 @@ def inflight_producer(parameters: Fields, shared: Shared) -> Plugin:
         "outputRatio", "maxEstimatedOutputTokens", because="output tokens are counted as they are generated"
     )
     parameters.ignore("prefixMatchInfoProducerName", because="the ledger has its own prefix index")
-    parameters.ignore("syncCrossReplicaState", because="each replica keeps its own ledger")
+    parameters.ignore("syncCrossReplicaState", because="replicas share their load through --state-url")
     return Plugin()
 
 
