@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from picker.extproc.exchange import Exchange
 from picker.extproc.uploads import UploadBudget
+from picker.faults import report_fault
 from picker.latency.predictor import Predictor
 from picker.latency.slo import SloRouting
 from picker.latency.trainer import Trainer
@@ -182,4 +183,7 @@ class Picker:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL_SECONDS)
-            self._router.sweep(time.monotonic())
+            try:
+                self._router.sweep(time.monotonic())
+            except Exception:
+                report_fault("sweep")

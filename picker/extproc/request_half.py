@@ -128,7 +128,11 @@ class RequestHalf:
         return self._route("request_body", payload, now, rewritten)
 
     def _book_late(self, dispatch: Dispatch, now: float) -> None:
-        self._router.revise(dispatch, self._read_body(), now)
+        payload = self._read_body()
+        try:
+            self._router.revise(dispatch, payload, now)
+        except Exception:
+            report_fault("request")
         self._upload.discard()
 
     def _route(

@@ -13,6 +13,7 @@ MIN_BLOCK_BYTES = 64
 MAX_BLOCK_BYTES = 1024
 MAX_BLOCKS_PER_PROMPT = 4096  # about a million tokens
 MAX_BLOCKS_PER_ENDPOINT = 32_768
+MAX_BLOCKS_PER_POOL = 600_000  # about 80 MB; it binds only when prompts are short
 POPULARITY_WINDOW = 32  # prompts
 DEFAULT_CAPACITY_TOKENS = 400_000  # until the pod reports its own
 
@@ -33,6 +34,10 @@ class BlockChain(NamedTuple):
         if not hashes or hashes[0] not in blocks:
             return 0
         return bisect_left(hashes, True, lo=1, key=lambda block: block not in blocks)
+
+
+def blocks_for_each(endpoints: int) -> int:
+    return max(MAX_BLOCKS_PER_PROMPT, min(MAX_BLOCKS_PER_ENDPOINT, MAX_BLOCKS_PER_POOL // endpoints))
 
 
 def chain_seed(model: str, cache_salt: str) -> int:
@@ -91,7 +96,7 @@ class PrefixIndex:
     def __init__(
         self, capacity_tokens: int = DEFAULT_CAPACITY_TOKENS, max_blocks: int = MAX_BLOCKS_PER_ENDPOINT
     ) -> None:
-        self._max_blocks = max_blocks
+        self.max_blocks = max_blocks
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
         self._block_tokens: OrderedDict[int, int] = OrderedDict()
@@ -143,7 +148,7 @@ class PrefixIndex:
 
     def _evict(self) -> None:
         blocks = self._block_tokens
-        while self.tokens > self.capacity_tokens or len(blocks) > self._max_blocks:
+        while self.tokens > self.capacity_tokens or len(blocks) > self.max_blocks:
             block, tokens = blocks.popitem(last=False)
             self._reused.discard(block)
             self.tokens -= tokens

@@ -91,7 +91,7 @@ class Endpoint:
 
     def accept_report(self, report: PodReport, start: ScrapeStart, now: float) -> None:
         if report.kv_usage != self.report.kv_usage:  # it is at work, even if on replies that we cannot see
-            self.health.answer_due_at = math.inf
+            self.health.progress_at = now
         self.report, self.reported_at = report, now
         self.labelled_models = report.model_names or self.labelled_models
         if report.kv_capacity_tokens:

@@ -17,10 +17,8 @@ class Health:
     def __init__(self, rules: EjectionRules) -> None:
         self._rules = rules
         self._failures = 0
-        self._unanswered = 0
-        self._all_due_at = -math.inf
         self._pause_seconds = FIRST_EJECTION_SECONDS
-        self.answer_due_at = math.inf  # any progress on the endpoint sets this back
+        self.progress_at = -math.inf  # its last token, completed reply or change in KV usage
         self.probe_at: float | None = None  # None unless it is ejected
 
     @property
@@ -30,36 +28,36 @@ class Health:
     def admits(self, now: float) -> bool:
         return self.probe_at is None or now >= self.probe_at
 
-    def sent(self, expected_silence: float, now: float) -> None:
-        if self.answer_due_at == math.inf:
-            self._unanswered, self._all_due_at = 0, -math.inf
-        self._unanswered += 1
-        due_at = now + self._rules.silence_seconds + 3 * expected_silence
-        self.answer_due_at, self._all_due_at = min(self.answer_due_at, due_at), max(self._all_due_at, due_at)
+    def sent(self, now: float) -> None:
         if self.probe_at is not None and now >= self.probe_at:  # this request is the probe
             self._pause_seconds = min(2 * self._pause_seconds, LONGEST_EJECTION_SECONDS)
             self.probe_at = now + self._pause_seconds
 
-    def succeeded(self) -> None:
+    def began_reply(self) -> None:
+        """Enough to end an ejection. The failures stand until a reply completes, so one more renews it."""
+        self.probe_at = None
+
+    def succeeded(self, now: float) -> None:
         self._failures, self._pause_seconds = 0, FIRST_EJECTION_SECONDS
-        self.answer_due_at, self.probe_at = math.inf, None
+        self.progress_at, self.probe_at = now, None
 
     def failed(self, now: float) -> None:
-        self.answer_due_at = math.inf
         self._failures += 1
         if self._failures >= self._rules.failures:
             self._eject(now)
 
-    def check_silence(self, open_requests: int, now: float) -> None:
-        if now < self.answer_due_at:
-            return
-        self.answer_due_at = math.inf
-        gave_up = self._unanswered - open_requests
-        # One client that gave up proves nothing; several do, as does one that still waits.
-        if gave_up >= self._rules.failures or (open_requests and (gave_up <= 0 or now >= self._all_due_at)):
+    def still_waiting(self, sent_at: float, patience_seconds: float, now: float) -> None:
+        """`patience_seconds` is the most that the request's own work should take."""
+        if self._overdue_seconds(sent_at, patience_seconds, now) >= self._rules.silence_seconds:
             self._eject(now)
-        elif open_requests:  # the overdue one may be the one that left, so the others get their own time
-            self.answer_due_at, self._unanswered = self._all_due_at, open_requests
+
+    def gave_up(self, sent_at: float, patience_seconds: float, now: float) -> None:
+        """Clients may time out before a hang is certain. One that leaves early proves nothing."""
+        if self._overdue_seconds(sent_at, patience_seconds, now) >= self._rules.silence_seconds / 10:
+            self.failed(now)
+
+    def _overdue_seconds(self, sent_at: float, patience_seconds: float, now: float) -> float:
+        return now - max(sent_at, self.progress_at) - patience_seconds
 
     def _eject(self, now: float) -> None:
         if self._rules.failures and self.probe_at is None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from picker.latency.learner import PoolCosts
 from picker.load.ledger import LeaseLimits
+from picker.load.prefix import blocks_for_each
 from picker.pool.endpoint import Endpoint, PrefixChange
 from picker.pool.health import EjectionRules
 from picker.pool.spec import EndpointSpec
@@ -62,6 +63,7 @@ class Pool:
                 self._ready[address] = returning or self._new_endpoint(spec, now)
                 log.info("endpoint added", extra={"endpoint": address})
             self._ready[address].spec = spec
+            self._ready[address].prefixes.max_blocks = blocks_for_each(len(wanted))
 
     def _new_endpoint(self, spec: EndpointSpec, now: float) -> Endpoint:
         endpoint = Endpoint(spec, self._limits, self._costs, self._ejection, now)
@@ -76,7 +78,6 @@ class Pool:
             if now - endpoint.reported_at > self._stale_after_seconds:
                 endpoint.forget_report()
             endpoint.speed.refresh(now)
-            endpoint.health.check_silence(endpoint.ledger.own_requests, now)
             if expired := endpoint.ledger.expire(now, endpoint.census):
                 self.leases_expired_total += expired
                 log.warning("leases expired", extra={"endpoint": endpoint.address, "count": expired})

@@ -78,6 +78,7 @@ class Store:
 
     def _history_length(self, entry_bytes: int) -> int:
         """A stream is capped in entries, whose size depends on the prompts."""
+        self._mean_entry_bytes = self._mean_entry_bytes or entry_bytes
         self._mean_entry_bytes += (entry_bytes - self._mean_entry_bytes) / 256
         return min(HISTORY_ENTRIES, int(HISTORY_BYTES / self._mean_entry_bytes))
 

@@ -1,11 +1,10 @@
 """One routed request, from its booking to its release."""
 
-import math
 from collections.abc import Sequence
 from enum import StrEnum
 
 from picker.faults import report_fault
-from picker.latency.costs import attention_of, span_between
+from picker.latency.costs import Costs, attention_of, span_between
 from picker.load.demand import Demand
 from picker.load.ledger import Lease, Meter, Standing
 from picker.payloads.reply import Usage
@@ -17,6 +16,8 @@ from picker.routing.policy import Candidate, Latency, Policy
 UNSEEN_OUTPUT_LIMIT = 4096
 # A request waits out half of the step under way, then has one of its own.
 _STEPS_TO_FIRST_TOKEN = 1.5
+# How many times its expected time a request may take before its pod seems to hang. The prior is a fast GPU.
+_PATIENCE, _PATIENCE_ON_THE_PRIOR = 3, 30
 
 
 class Outcome(StrEnum):
@@ -40,7 +41,7 @@ class Dispatch:
         self._first_burst_tokens = 0
         self._ever_expired = False
         self._estimated_until = now
-        self._estimated_steps = 0.0
+        self._estimated_steps = self._patience_seconds = 0.0
         self._book(demand, endpoint, now)
 
     def rebook(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
@@ -61,11 +62,11 @@ class Dispatch:
         ledger.hear(lease, now)
         if new_tokens:
             self.seen_tokens += new_tokens
-            self.endpoint.health.answer_due_at = math.inf
+            self.endpoint.health.progress_at = now
             ledger.set_generated(lease, self.seen_tokens, now)
             if self.first_token_at is None:
                 self.first_token_at, self.estimating = now, False
-                self.endpoint.health.succeeded()
+                self.endpoint.health.began_reply()
                 self._first_token_meter, self._first_burst_tokens = ledger.read_meter(now), new_tokens
 
     @property
@@ -117,11 +118,21 @@ class Dispatch:
         health = self.endpoint.health
         if outcome is Outcome.SERVER_ERROR:
             health.failed(now)
-        elif outcome is Outcome.CLIENT_ERROR:
-            health.answer_due_at = math.inf
+        elif outcome is Outcome.ABORTED and self._unanswered:
+            health.gave_up(self.lease.started_at, self._patience_seconds, now)
         # A bodyless request, such as a model list, is answered even when the engine behind has died.
-        elif outcome is Outcome.COMPLETED and not self.seen_tokens and self._runs_on_the_engine:
-            health.succeeded()
+        elif outcome is Outcome.COMPLETED and self._runs_on_the_engine:
+            health.succeeded(now)
+
+    def check_silence(self, now: float) -> None:
+        if self._unanswered:
+            self.endpoint.health.still_waiting(self.lease.started_at, self._patience_seconds, now)
+
+    @property
+    def _unanswered(self) -> bool:
+        """Silence after a reply has begun may be the doing of a client that has stopped reading."""
+        begun = self.seen_tokens or (self.estimating and self.lease.heard_at > self.lease.started_at)
+        return not begun and self._runs_on_the_engine
 
     @property
     def _runs_on_the_engine(self) -> bool:
@@ -152,10 +163,12 @@ class Dispatch:
         ledger.book(self.lease, now)
         self._estimated_until = now + costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
         self._estimated_steps = 0.0
+        unseen_steps = self._output_limit / demand.sequences if self.estimating else 1
+        step_seconds = costs.step_seconds(ledger.sequences, ledger.context_tokens)
+        patience = _PATIENCE_ON_THE_PRIOR if costs == Costs() else _PATIENCE
+        self._patience_seconds = patience * (self._estimated_until - now + unseen_steps * step_seconds)
         if self._runs_on_the_engine:
-            unseen_steps = self._output_limit / demand.sequences if self.estimating else 1
-            step_seconds = costs.step_seconds(ledger.sequences, ledger.context_tokens)
-            endpoint.health.sent(self._estimated_until - now + unseen_steps * step_seconds, now)
+            endpoint.health.sent(now)
 
     def _learn_speed(self, usage: Usage, now: float) -> None:
         ledger, speed, lease = self.endpoint.ledger, self.endpoint.speed, self.lease

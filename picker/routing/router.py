@@ -97,6 +97,8 @@ class Router:
         # Pods serve in order of arrival, so those that wait are the newest that the scrape could see.
         for dispatch in reversed(self._open):
             endpoint, lease = dispatch.endpoint, dispatch.lease
+            if not dispatch.seen_tokens:
+                dispatch.check_silence(now)
             waits = queued.get(endpoint, 0) > 0 and not dispatch.seen_tokens
             if waits and lease.started_at <= endpoint.reported_at:
                 queued[endpoint] -= lease.sequences

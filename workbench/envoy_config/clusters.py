@@ -67,7 +67,9 @@ def picked_pods() -> list[cluster.Cluster]:
 
 def any_pod(addresses: Sequence[Address]) -> cluster.Cluster:
     result = _listed(ANY_POD, addresses)
-    result.lb_policy = cluster.ClusterLbPolicy.LEAST_REQUEST
+    # In turn, and ejecting those that fail: a dead pod would have the fewest requests.
+    result.lb_policy = cluster.ClusterLbPolicy.ROUND_ROBIN
+    result.outlier_detection = cluster.OutlierDetection(consecutive_5xx=3, max_ejection_percent=50)
     result.circuit_breakers = _circuit_breakers()
     result.typed_extension_protocol_options = _pod_protocol()
     result.wait_for_warm_on_init = False  # a slow DNS must not keep Envoy from starting

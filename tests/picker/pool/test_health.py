@@ -27,7 +27,7 @@ def end_on(router, pod, outcome, times=3):
 
 def test_only_failures_in_a_row_eject():
     health = failing(2)
-    health.succeeded()
+    health.succeeded(0)
     health.failed(0)
     health.failed(0)
     assert not health.ejected
@@ -41,10 +41,10 @@ def test_probes_go_one_at_a_time_and_back_off_until_one_succeeds():
         assert not health.admits(now + pause - 0.01)
         now += pause
         assert health.admits(now)
-        health.sent(0, now)
+        health.sent(now)
         assert not health.admits(now)
         health.failed(now)
-    health.succeeded()
+    health.succeeded(now)
     assert health.admits(now)
     for _ in range(3):
         health.failed(now)
@@ -53,39 +53,50 @@ def test_probes_go_one_at_a_time_and_back_off_until_one_succeeds():
 
 def test_ejection_can_be_switched_off():
     health = failing(100, EjectionRules(failures=0))
-    health.sent(0, 0)
-    health.check_silence(1, 1000)
+    health.still_waiting(0, 0, 1000)
     assert not health.ejected
 
 
 def test_silence_ejects_only_well_after_the_work_should_have_shown():
     health = Health(RULES)
-    health.sent(10, 0)
-    health.sent(10, 50)  # more work does not put off the verdict
-    health.check_silence(2, 59)
+    health.still_waiting(0, 30, 59)
     assert not health.ejected
-    health.check_silence(2, 60)
+    health.still_waiting(0, 30, 60)
     assert health.ejected
 
 
-@pytest.mark.parametrize(("clients", "ejected"), [(1, False), (2, False), (3, True)])
-def test_several_clients_must_give_up_before_that_ejects(clients, ejected):
-    health = Health(RULES)
-    for _ in range(clients):
-        health.sent(0, 0)
-    health.check_silence(0, 30)
-    assert health.ejected == ejected
+@pytest.mark.parametrize(("clients", "waited", "ejected"), [(2, 10, False), (3, 10, True), (9, 0.1, False)])
+def test_several_clients_must_wait_in_vain_before_that_ejects(clients, waited, ejected):
+    router = new_router()
+    for number in range(clients):
+        router.finish(router.route(tokens(100, number), None, 0), Outcome.ABORTED, None, waited)
+    router.sweep(100)
+    assert router.pool.ready[0].health.ejected == ejected
 
 
-def test_a_request_does_not_inherit_the_deadline_of_one_that_was_abandoned():
-    health = Health(RULES)
-    health.sent(0, 0)
-    health.sent(0, 29)
-    health.check_silence(1, 30)
-    assert not health.ejected
-    health.sent(0, 58)
-    health.check_silence(2, 59)
-    assert health.ejected
+def test_a_front_end_that_still_answers_4xx_does_not_hide_a_hung_engine():
+    router = new_router()
+    hung = router.route(tokens(100), None, 0)
+    for now in range(0, 50, 10):
+        router.finish(router.route(tokens(100, 1), None, now), Outcome.CLIENT_ERROR, None, now)
+        router.sweep(now)
+    assert hung.endpoint.health.ejected
+
+
+def test_a_pod_that_fails_after_its_first_token_is_ejected():
+    router = new_router()
+    for number in range(3):
+        dispatch = router.route(tokens(100, number), None, 0)
+        dispatch.hear(1, 0)
+        router.finish(dispatch, Outcome.SERVER_ERROR, None, 0)
+    assert dispatch.endpoint.health.ejected
+
+
+def test_a_slow_pod_is_not_ejected_before_its_speed_is_learnt():
+    router = new_router()
+    dispatch = router.route(tokens(100, stream=False, max_output_tokens=200), None, 0)
+    router.sweep(60)
+    assert not dispatch.endpoint.health.ejected
 
 
 @pytest.mark.parametrize("sign", ["token", "memory"])
