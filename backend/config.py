@@ -29,6 +29,9 @@ class BackendConfig:
     gpu_memory_utilization: float = 0.9
     swap_space_bytes: int = 0
     prefix_caching: bool = True
+    overlap: bool = False
+    speculative_tokens: int = 0
+    kv_events_endpoint: str | None = None
 
     max_model_len: int | None = None
     max_num_seqs: int = 256

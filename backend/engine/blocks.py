@@ -1,13 +1,14 @@
 """The device's KV blocks: who holds them, and which contents are worth keeping."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
     """Every block is in exactly one state: held (by one or more), idle with cached contents, or empty."""
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, on_eviction: Callable[[bytes], None] | None = None) -> None:
+        self._on_eviction = on_eviction
         self.num_blocks = num_blocks
         self._holders = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))
@@ -34,7 +35,10 @@ class BlockPool:
             block_id = self._empty.pop()
         else:
             block_id, _ = self._idle.popitem(last=False)
-            del self._block_of_hash[self._hash_of_block.pop(block_id)]
+            block_hash = self._hash_of_block.pop(block_id)
+            del self._block_of_hash[block_hash]
+            if self._on_eviction:
+                self._on_eviction(block_hash)
         self._holders[block_id] = 1
         return block_id
 

@@ -3,6 +3,7 @@
 from hashlib import sha256
 
 from backend.engine.blocks import BlockPool
+from backend.engine.events import BlockRemoved, BlocksStored, CacheEvent
 from backend.engine.sequence import Sequence
 from backend.engine.step import BlockMove, RunnerLimits, StepPlan
 
@@ -13,10 +14,12 @@ class KVCache:
     Free capacity is therefore just the pool's count, and a prefill never runs out half way.
     """
 
-    def __init__(self, limits: RunnerLimits, *, prefix_caching: bool) -> None:
+    def __init__(self, limits: RunnerLimits, *, prefix_caching: bool, record_events: bool = False) -> None:
         self._block_size = limits.block_size
         self._prefix_caching = prefix_caching
-        self._pool = BlockPool(limits.num_blocks)
+        self._record_events = record_events
+        self._events: list[CacheEvent] = []
+        self._pool = BlockPool(limits.num_blocks, self._record_eviction if record_events else None)
         self._free_host_blocks = list(reversed(range(limits.num_host_blocks)))
 
     @property
@@ -45,9 +48,10 @@ class KVCache:
     def try_extend(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Makes a running sequence's uncomputed positions writable. Changes nothing if it cannot."""
         pool, block_ids = self._pool, sequence.block_ids
-        num_new = -(-len(sequence.token_ids) // self._block_size) - len(block_ids)
+        # Wrong guesses can leave it a block to spare.
+        num_new = max(0, -(-len(sequence.token_ids) // self._block_size) - len(block_ids))
         # Forked samples share the prompt's last, partial block until they write to it.
-        first = sequence.num_computed // self._block_size
+        first = sequence.num_scheduled // self._block_size
         must_copy = first < len(block_ids) and pool.is_shared(block_ids[first])
         if not num_new and not must_copy:
             return True
@@ -67,15 +71,35 @@ class KVCache:
         if num_full > sequence.num_published_blocks and self._prefix_caching:
             for index in range(sequence.num_published_blocks, num_full):
                 self._pool.publish(sequence.block_ids[index], self._block_hash(sequence, index))
+            if self._record_events:
+                self._record_stored(sequence, sequence.num_published_blocks, num_full)
             sequence.num_published_blocks = num_full
+
+    def room_for(self, sequence: Sequence, spare_blocks: int) -> int:
+        """How many more tokens it could hold."""
+        blocks = len(sequence.block_ids) + max(0, self._pool.num_free - spare_blocks)
+        return blocks * self._block_size - len(sequence.token_ids)
+
+    def keep_prompt(self, sequence: Sequence) -> list[int]:
+        """Holds its prompt's blocks beyond its end, until `let_go`."""
+        block_ids = sequence.block_ids[: self._blocks_for(len(sequence.request.prompt))]
+        self._pool.hold(block_ids)
+        return block_ids
+
+    def let_go(self, block_ids: list[int]) -> None:
+        self._pool.release(block_ids)
+
+    def take_events(self) -> list[CacheEvent]:
+        events, self._events = self._events, []
+        return events
 
     def share(self, sibling: Sequence) -> None:
         self._pool.hold(sibling.block_ids)
 
-    def evict(self, sequence: Sequence, plan: StepPlan) -> None:
+    def evict(self, sequence: Sequence, plan: StepPlan, *, may_swap: bool = True) -> None:
         """Takes a sequence off the device: to the host if there is room, else to be recomputed."""
         computed = sequence.block_ids[: self._blocks_for(sequence.num_computed)]
-        if len(computed) <= len(self._free_host_blocks):
+        if may_swap and len(computed) <= len(self._free_host_blocks):
             sequence.host_block_ids = [self._free_host_blocks.pop() for _ in computed]
             plan.swap_out.extend(map(BlockMove, computed, sequence.host_block_ids))
         else:
@@ -85,6 +109,14 @@ class KVCache:
     def release(self, sequence: Sequence) -> None:
         self._release_device_blocks(sequence)
         self._release_host_blocks(sequence)
+
+    def _record_eviction(self, block_hash: bytes) -> None:
+        self._events.append(BlockRemoved(block_hash))
+
+    def _record_stored(self, sequence: Sequence, first: int, end: int) -> None:
+        hashes, size = sequence.block_hashes, self._block_size
+        tokens, parent = sequence.token_ids[first * size : end * size], hashes[first - 1] if first else None
+        self._events.append(BlocksStored(hashes[first:end], parent, tokens, sequence.request.cache_salt))
 
     def _release_device_blocks(self, sequence: Sequence) -> None:
         self._pool.release(sequence.block_ids)

@@ -1,5 +1,6 @@
 """The output processor: one pass over a step's batch for text, stopping, statistics and delivery."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from backend.engine.request import Deliver, FinishReason, Output, Request
@@ -13,6 +14,8 @@ from backend.engine.text import TextStream, Vocabulary
 @dataclass(slots=True)
 class _Sample:
     text: TextStream
+    # The only record of what its client has had. A step can yield no token or several, and the first
+    # may come from another pod, so no length or step count could stand in for it.
     num_delivered: int = 0
     first_token_at: float | None = None
     last_token_at: float = 0.0
@@ -33,7 +36,10 @@ class _Progress:
 class OutputProcessor:
     """Alone decides that a sample has ended, so an abort and a last token cannot both end it."""
 
-    def __init__(self, scheduler: Scheduler, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, scheduler: Scheduler, vocabulary: Vocabulary, keep_kv: Callable[[Sequence], None]
+    ) -> None:
+        self._keep_kv = keep_kv
         self._scheduler = scheduler
         self._token_bytes = vocabulary.token_bytes
         self._eos_ids = vocabulary.eos_ids
@@ -56,21 +62,61 @@ class OutputProcessor:
     def process(self, batch: Batch, sampled: list[SampledToken], now: float) -> None:
         self._stats.num_computed_tokens += batch.num_tokens
         self._stats.num_preemptions += batch.num_preemptions
+        guessed = {
+            sequence: self._take_guesses(sequence, count) for sequence, count in batch.guessing.items()
+        }
         taken = 0
         for sequence, chunk in zip(batch.sequences, batch.plan.chunks, strict=True):
             first, taken = taken, taken + len(chunk.draws)
-            if sequence.status is Status.FINISHED:  # aborted while the step ran
+            if sequence.status is Status.FINISHED:  # aborted, or ended by an earlier token
+                continue
+            if guessed and not self._follows_from_known_tokens(sequence, chunk, guessed.get(sequence)):
                 continue
             self._scheduler.mark_computed(sequence, chunk.end)
             progress = self._requests[sequence.request]
             if progress.num_prompt_tokens_counted < len(sequence.request.prompt):
-                self._count_prefill(progress, sequence.request, chunk, batch.scheduled_at)
+                self._count_prefill(progress, sequence.request, chunk.start, chunk.end, batch.scheduled_at)
             if taken - first == 1:
                 self._emit(progress, sequence, sampled[first], now)
             elif taken > first:
                 progress.sequences += self._scheduler.fork(sequence)
                 for forked, token in zip(progress.sequences, sampled[first:taken], strict=True):
                     self._emit(progress, forked, token, now)
+        for sequence in guessed:
+            sequence.num_scheduled = sequence.num_computed
+
+    def receive(
+        self, sequence: Sequence, first_token: SampledToken | None, cached_there: int, now: float
+    ) -> None:
+        """Its prompt's KV has arrived. Without the first token, the last position is computed again."""
+        request, progress = sequence.request, self._requests[sequence.request]
+        if request.n > 1:
+            first_token = None
+        found_here, end = sequence.num_computed, len(request.prompt) - (first_token is None)
+        self._scheduler.mark_computed(sequence, end)
+        self._count_prefill(progress, request, found_here, end, now)
+        self._stats.num_received_tokens += end - found_here
+        progress.num_cached_tokens = min(max(found_here, cached_there), len(request.prompt) - 1)
+        if first_token is not None:
+            self._emit(progress, sequence, first_token, now)
+
+    def _take_guesses(self, sequence: Sequence, count: int) -> dict[int, int]:
+        """Removes them from the sequence, and returns them by position."""
+        self._stats.num_guessed_tokens += count
+        first = len(sequence.token_ids) - count
+        guesses = dict(enumerate(sequence.token_ids[first:], first))
+        del sequence.token_ids[first:]
+        return guesses
+
+    def _follows_from_known_tokens(
+        self, sequence: Sequence, chunk: Chunk, guesses: dict[int, int] | None
+    ) -> bool:
+        """A draw depends on its seed and position alone, so a right guess changes nothing."""
+        if guesses is None or chunk.start not in guesses:
+            return True
+        right = len(sequence.token_ids) == chunk.end and sequence.token_ids[-1] == guesses[chunk.start]
+        self._stats.num_right_guesses += right
+        return right
 
     def abort(self, request: Request, now: float) -> None:
         """Does nothing if the request has already ended."""
@@ -84,24 +130,31 @@ class OutputProcessor:
             cached = progress.num_cached_tokens
             progress.deliver(Output(index, None, "", None, FinishReason.ABORT, None, cached, now))
 
-    def _count_prefill(self, progress: _Progress, request: Request, chunk: Chunk, started_at: float) -> None:
+    def _count_prefill(
+        self, progress: _Progress, request: Request, start: int, end: int, started_at: float
+    ) -> None:
         if progress.scheduled_at is None:
             # Only the first look-up counts: after a preemption a request finds its own blocks.
             progress.scheduled_at = started_at
-            progress.num_cached_tokens = chunk.start
+            progress.num_cached_tokens = start
             self._stats.num_cache_queries += len(request.prompt)
-            self._stats.num_cache_hits += chunk.start
-        newly_reached = max(0, chunk.end - progress.num_prompt_tokens_counted)
+            self._stats.num_cache_hits += start
+        newly_reached = max(0, end - progress.num_prompt_tokens_counted)
         progress.num_prompt_tokens_counted += newly_reached
         self._stats.num_prompt_tokens += newly_reached
 
     def _emit(self, progress: _Progress, sequence: Sequence, token: SampledToken, now: float) -> None:
         request, index, token_id = sequence.request, sequence.sample_index, token.token_id
         sample = progress.unfinished[index]
-        sequence.token_ids.append(token_id)
+        if (
+            len(sequence.token_ids) == len(request.prompt) + sample.num_delivered
+        ):  # else a placeholder took it
+            sequence.token_ids.append(token_id)
         self._count_token(sample, request, now)
         text, reason, stop_reason = self._read_token(sample, request, token_id)
         if reason is not None:
+            if request.keep_kv:
+                self._keep_kv(sequence)
             self._scheduler.finish(sequence)
             self._end_sample(progress, request, index, reason, now)
         progress.deliver(

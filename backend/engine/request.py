@@ -34,6 +34,7 @@ class Request:
     seed: int | None = None
     cache_salt: str = ""
     skip_special_tokens: bool = True
+    keep_kv: bool = False  # for a decode pod to fetch; see Engine.kept_blocks
 
 
 class FinishReason(StrEnum):
@@ -53,6 +54,13 @@ class Output(NamedTuple):
     stop_reason: str | int | None  # the request's own stop string or token, if one ended it
     num_cached_tokens: int  # of the prompt
     created_at: float
+
+
+class Reservation(NamedTuple):
+    """The blocks of a prompt that this engine lacks: those from `first_block` on."""
+
+    first_block: int
+    block_ids: tuple[int, ...]
 
 
 Deliver: TypeAlias = Callable[[Output], None]

@@ -10,6 +10,7 @@ from backend.engine.step import Draw
 
 class Status(Enum):
     WAITING = auto()
+    RECEIVING = auto()  # it has seats and blocks, and its KV is on the way from a prefill pod
     RUNNING = auto()
     FINISHED = auto()
 
@@ -20,11 +21,12 @@ class Sequence:
 
     request: Request
     sample_index: int
-    token_ids: TokenIds  # prompt, then generated; only ever appended to, also across preemptions
+    token_ids: TokenIds  # prompt, then generated, then any guesses or placeholder; preemption keeps them
     # One for each sample that the next token is drawn for, so its length is the seats this takes.
     draws: tuple[Draw, ...]
     status: Status = Status.WAITING
     num_computed: int = 0  # leading tokens whose KV is held, on the device or the host
+    num_scheduled: int = 0  # while running: those, and the ones in steps that have not completed
 
     block_ids: list[int] = field(default_factory=list)
     host_block_ids: list[int] = field(default_factory=list)  # only while swapped out
@@ -37,6 +39,10 @@ class Sequence:
         distinct = array(TOKEN_TYPECODE, set(prompt) if sampling.repetition_penalty != 1 else ())
         draws = (Draw(sampling, (seed + i) % 2**64, len(prompt), distinct) for i in range(request.n))
         return cls(request, 0, prompt[:], tuple(draws))
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.stop.max_tokens + len(self.request.prompt) - len(self.token_ids)
 
     def fork(self) -> list["Sequence"]:
         """Splits off the other samples. They name the same blocks, which the caller must share."""

@@ -32,6 +32,9 @@ class IterationStats:
     num_prompt_tokens: int = 0
     num_cache_queries: int = 0  # prompt tokens looked up
     num_cache_hits: int = 0  # prompt tokens found
+    num_received_tokens: int = 0  # prompt tokens whose KV came from a prefill pod
+    num_guessed_tokens: int = 0
+    num_right_guesses: int = 0
     num_generated_tokens: int = 0
     num_computed_tokens: int = 0  # run through the model, recomputation included
     num_preemptions: int = 0

@@ -91,3 +91,19 @@ class Runner(Protocol):
     def execute(self, plan: StepPlan) -> list[SampledToken]:
         """Runs one step, blocking. Returns one token for each draw, in the plan's order."""
         ...
+
+
+class BlockStore(Protocol):
+    """A runner whose blocks can be handed to another pod."""
+
+    @property
+    def block_layout(self) -> str:
+        """Equal only where the bytes mean the same: dtype, block size, layers, heads and their order."""
+        ...
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def read_blocks(self, block_ids: Sequence[int]) -> bytes: ...
+
+    def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None: ...

@@ -2,16 +2,26 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from backend.config import BackendConfig
+from backend.engine.drafts import NgramLookup
 from backend.engine.engine import Engine
-from backend.engine.request import Output, Request
+from backend.engine.events import CacheEvent
+from backend.engine.request import Deliver, Output, Request
+from backend.engine.scheduler import Batch
 from backend.engine.stats import IterationStats, Load
+from backend.engine.step import Runner, SampledToken
 from backend.server.loading import LoadedModel
+from backend.server.model_worker import ModelWorker
+
+Result = TypeVar("Result")
 
 
 class Report(NamedTuple):
@@ -19,6 +29,7 @@ class Report(NamedTuple):
 
     outputs: list[tuple[Request, Output]]
     stats: IterationStats
+    cache_events: list[CacheEvent]
 
 
 class LoadSnapshot(NamedTuple):
@@ -44,12 +55,18 @@ class _Abort(NamedTuple):
     requests: list[Request]
 
 
+class _Call(NamedTuple):
+    work: Callable[[Engine, LoadedModel], Any]
+    result: "Future[Any]"
+
+
 class EngineThread:
-    def __init__(self, load: Callable[[], LoadedModel], listener: Listener, *, prefix_caching: bool) -> None:
+    def __init__(self, load: Callable[[], LoadedModel], listener: Listener, config: BackendConfig) -> None:
         self._load = load
         self._listener = listener
-        self._prefix_caching = prefix_caching
-        self._inbox: SimpleQueue[_Add | _Abort | None] = SimpleQueue()
+        self._config = config
+        self._inbox: SimpleQueue[_Add | _Abort | _Call | None] = SimpleQueue()
+        self._open_batches: deque[tuple[Batch, Future[list[SampledToken]]]] = deque()
         self._outputs: list[tuple[Request, Output]] = []
         self._num_received = 0
         # A daemon, because neither a download nor a step can be interrupted.
@@ -65,6 +82,17 @@ class EngineThread:
     def abort(self, requests: list[Request]) -> None:
         self._inbox.put(_Abort(requests))
 
+    def call(self, work: Callable[[Engine, LoadedModel], Result]) -> "Future[Result]":
+        """Runs `work` with the engine and the runner to itself, after any steps under way. Keep it short."""
+        result: Future[Result] = Future()
+        self._inbox.put(_Call(work, result))
+        return result
+
+    def receiver(self, request: Request) -> Deliver:
+        """Call once for each request that enters the engine, on its thread or inside `call`."""
+        self._num_received += request.n
+        return partial(self._collect, request)
+
     def stop(self, timeout_s: float) -> bool:
         """Returns whether the thread has ended."""
         self._inbox.put(None)
@@ -73,44 +101,64 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            model = self._load()
+            model, config = self._load(), self._config
             engine = Engine(
                 model.limits,
                 model.tokenizer,
                 clock=time.monotonic,
                 random=Random(),
-                prefix_caching=self._prefix_caching,
+                prefix_caching=config.prefix_caching,
+                overlap=config.overlap,
+                lookup=NgramLookup(config.speculative_tokens) if config.speculative_tokens else None,
+                record_events=config.kv_events_endpoint is not None,
             )
             self._listener.on_loaded(model)
-            while self._read_inbox(engine):
-                self._step(engine, model)
+            with ModelWorker(own_thread=config.overlap) as worker:
+                stepped = False
+                while self._read_inbox(engine, model, worker, wait=not stepped):
+                    stepped = self._step(engine, model, worker)
         except BaseException as error:  # a panic in a Rust extension is not an Exception
             self._listener.on_failure(error)
 
-    def _read_inbox(self, engine: Engine) -> bool:
-        """Waits for a message if the engine is idle. Returns False when told to stop."""
+    def _read_inbox(self, engine: Engine, model: LoadedModel, worker: ModelWorker, *, wait: bool) -> bool:
+        """Returns False when told to stop."""
         # Only what is there now, so that a flood of arrivals cannot hold up the next step.
-        for _ in range(self._inbox.qsize() or int(not engine.has_work)):
-            message = self._inbox.get()
-            if message is None:
-                return False
-            for request in message.requests:
-                if isinstance(message, _Add):
-                    engine.add(request, partial(self._collect, request))
-                    self._num_received += request.n
-                else:
-                    engine.abort(request)
+        for _ in range(self._inbox.qsize() or int(wait)):
+            match self._inbox.get():
+                case None:
+                    return False
+                case _Add(requests):
+                    for request in requests:
+                        engine.add(request, self.receiver(request))
+                case _Abort(requests):
+                    for request in requests:
+                        engine.abort(request)
+                case _Call(work, result) if result.set_running_or_notify_cancel():
+                    try:
+                        result.set_result(worker.submit(partial(work, engine, model)).result())
+                    except Exception as error:
+                        result.set_exception(error)
         return True
 
     def _collect(self, request: Request, output: Output) -> None:
         self._outputs.append((request, output))
 
-    def _step(self, engine: Engine, model: LoadedModel) -> None:
-        if engine.has_work:
-            batch = engine.schedule()
+    def _step(self, engine: Engine, model: LoadedModel, worker: ModelWorker) -> bool:
+        """Whether there may be more to do before the next message."""
+        while len(self._open_batches) <= self._config.overlap and not (batch := engine.schedule()).is_empty:
             self.snapshot = LoadSnapshot(engine.load, self._num_received)  # a step can take seconds
-            engine.complete(batch, model.runner.execute(batch.plan))
+            self._open_batches.append((batch, worker.submit(partial(_execute, model.runner, batch))))
+        if stepped := bool(self._open_batches):
+            batch, sampled = self._open_batches.popleft()
+            engine.complete(batch, sampled.result())
         # Before the report, so that a client that has its last token never sees itself in the gauges.
         self.snapshot = LoadSnapshot(engine.load, self._num_received)
         outputs, self._outputs = self._outputs, []
-        self._listener.on_report(Report(outputs, engine.take_stats()))
+        self._listener.on_report(Report(outputs, engine.take_stats(), engine.cache.take_events()))
+        return stepped and (engine.has_work or bool(self._open_batches))
+
+
+def _execute(runner: Runner, batch: Batch) -> list[SampledToken]:
+    sampled = runner.execute(batch.plan)
+    batch.fill_placeholders(sampled)
+    return sampled

@@ -59,7 +59,7 @@ class EngineService:
         self.config = config
         self.metrics = Metrics(config)
         self._loop = asyncio.get_running_loop()
-        self._thread = EngineThread(load, self, prefix_caching=config.prefix_caching)
+        self._thread = EngineThread(load, self, config)
         self._loaded: asyncio.Future[LoadedModel] = self._loop.create_future()
         self._refusal: str | None = "The model is still loading."
         self._open: dict[Request, Generation] = {}

@@ -91,7 +91,7 @@ class Pieces:
 
 
 class Rig:
-    def __init__(self, runner, vocabulary=None, *, sizes=None, budget=64, seats=16, prefix_caching=True):
+    def __init__(self, runner, vocabulary=None, *, sizes=None, budget=64, seats=16, **options):
         self.runner = runner
         self.sizes = sizes or runner.limits
         self.now = 0.0
@@ -100,7 +100,7 @@ class Rig:
             vocabulary or Pieces(),
             clock=lambda: self.now,
             random=Random(0),
-            prefix_caching=prefix_caching,
+            **options,
         )
         self.outputs = {}
         self.plans = []

@@ -1,0 +1,21 @@
+"""Changes to the prefix cache, for whoever tracks it from outside."""
+
+from typing import NamedTuple, TypeAlias
+
+from backend.engine.request import TokenIds
+
+
+class BlocksStored(NamedTuple):
+    """A run of consecutive blocks."""
+
+    hashes: list[bytes]
+    parent_hash: bytes | None  # None at the start of a prompt
+    token_ids: TokenIds
+    cache_salt: str
+
+
+class BlockRemoved(NamedTuple):
+    hash: bytes
+
+
+CacheEvent: TypeAlias = BlocksStored | BlockRemoved
