@@ -32,6 +32,11 @@ class BackendConfig:
     overlap: bool = False
     speculative_tokens: int = 0
     kv_events_endpoint: str | None = None
+    kv_replay_endpoint: str | None = None
+
+    prefill_allow: tuple[str, ...] = ()  # the prefill pods that may be contacted
+    handoff_ttl_s: float = 30.0  # how long unclaimed blocks are kept
+    handoff_timeout_s: float = 120.0  # for the prefill pod's answer
 
     max_model_len: int | None = None
     max_num_seqs: int = 256

@@ -10,6 +10,7 @@ from picker.load.ledger import Lease, Meter, Standing
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
+from picker.routing.cached import cached_tokens_on
 from picker.routing.policy import Candidate, Latency, Policy
 
 # How far a reply that we cannot see is assumed to grow when the request sets no limit.
@@ -199,11 +200,3 @@ class Dispatch:
         # No model steps in under 0.1 ms: such a reply was held up somewhere and then let go at once.
         if first_token is not None and decode_steps >= 4 and end.at - first_token.at > decode_steps * 1e-4:
             speed.learn(span_between(first_token, end, decode_steps))
-
-
-def cached_tokens_on(endpoint: Endpoint, demand: Demand) -> int:
-    matched = 0
-    for chain in demand.chains:
-        matched += endpoint.prefixes.matched_tokens(chain)
-    # A pod always computes the last token, for its logits.
-    return min(matched, demand.prompt_tokens - 1)

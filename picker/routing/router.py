@@ -11,8 +11,9 @@ from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
 from picker.pool.pool import Pool
 from picker.routing import eligibility
+from picker.routing.cached import cached_tokens_on
 from picker.routing.catalog import Catalog
-from picker.routing.dispatch import Dispatch, Outcome, cached_tokens_on
+from picker.routing.dispatch import Dispatch, Outcome
 from picker.routing.policy import Candidate, Policy
 
 SWEEP_INTERVAL_SECONDS = 0.1
