@@ -33,6 +33,7 @@ class Dispatch:
         self.policy = policy
         self.fallbacks: Sequence[str] = ()  # offered to any gateway
         self.spare: str | None = None  # the next best, for our own Envoy configuration
+        self.prefiller: str | None = None
         self.dispatched_at = now
         self.first_token_at: float | None = None
         self.seen_tokens = 0

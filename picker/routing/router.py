@@ -18,6 +18,7 @@ from picker.routing.policy import Candidate, Policy
 
 SWEEP_INTERVAL_SECONDS = 0.1
 LESSONS_PER_SWEEP = 20  # requests to learn sizes and speeds from; more would teach nothing new
+DEFAULT_SPLIT_MIN_TOKENS = 512
 
 
 class Router:
@@ -33,12 +34,14 @@ class Router:
         filter_by_model: bool = True,
         honour_subset: bool = True,
         offered_fallbacks: int = 0,
+        split_min_tokens: int = DEFAULT_SPLIT_MIN_TOKENS,
     ) -> None:
         self.pool = pool
         self.policy = policy  # may be replaced at any time: open requests keep the one that picked them
         self.catalog = catalog or Catalog()
         self._honour_subset = honour_subset
         self._offered_fallbacks = offered_fallbacks
+        self._split_min_tokens = split_min_tokens
         self.random = random
         self._filter_by_model = filter_by_model
         self._lessons_left = 10 * LESSONS_PER_SWEEP
