@@ -106,13 +106,57 @@ class _Command(click.Command):
     default=f"{_DEFAULT.drain_timeout_s:g}s",
     help="How long requests in flight get to finish after SIGTERM.",
 )
+@option(
+    "--scheduler",
+    type=click.Choice(["plain", "overlap"]),
+    default="overlap" if _DEFAULT.overlap else "plain",
+    help="overlap plans the next step while the model runs.",
+)
+@option(
+    "--speculative-tokens",
+    type=click.IntRange(0, 32),
+    default=_DEFAULT.speculative_tokens,
+    help="Guess up to this many tokens a step by n-gram lookup.",
+)
+@option(
+    "--prefill-allow", metavar="IP,IP:PORT,CIDR", default="", help="The prefill pods that may be contacted."
+)
+@option(
+    "--handoff-ttl",
+    "handoff_ttl_s",
+    type=Duration(),
+    default=f"{_DEFAULT.handoff_ttl_s:g}s",
+    help="How long a prefill pod keeps unclaimed blocks.",
+)
+@option(
+    "--handoff-timeout",
+    "handoff_timeout_s",
+    type=Duration(),
+    default=f"{_DEFAULT.handoff_timeout_s:g}s",
+    help="How long a decode pod waits before it prefills for itself.",
+)
+@option(
+    "--kv-events-endpoint",
+    metavar="tcp://HOST:PORT",
+    help="Publish KV events here. They hold prompts' tokens.",
+)
+@option("--kv-replay-endpoint", metavar="tcp://HOST:PORT", help="Replay missed KV events from here.")
 @log_options
-def command(model: str | None, names: tuple[str, ...], swap_space: float, **settings: Any) -> None:
+def command(
+    model: str | None,
+    names: tuple[str, ...],
+    swap_space: float,
+    scheduler: str,
+    prefill_allow: str,
+    **settings: Any,
+) -> None:
     """Serve a model behind the OpenAI API, with continuous batching."""
     if not model and not settings["simulated"]:
         raise click.UsageError("give --model, or --simulated to run without one")
     if settings["api_key"] == "":
         raise click.UsageError("--api-key is empty")
+    if settings["kv_replay_endpoint"] and not settings["kv_events_endpoint"]:
+        raise click.UsageError("--kv-replay-endpoint needs --kv-events-endpoint")
     # A deployment made for vLLM must not lose its protection in silence.
     settings["api_key"] = settings["api_key"] or os.environ.get("VLLM_API_KEY") or None
     split_names = (name.strip() for listed in names for name in listed.split(","))
@@ -120,6 +164,8 @@ def command(model: str | None, names: tuple[str, ...], swap_space: float, **sett
         model=model or SIMULATED_MODEL_NAME,
         served_model_names=tuple(dict.fromkeys(filter(None, split_names))),
         swap_space_bytes=int(swap_space * 2**30),
+        overlap=scheduler == "overlap",
+        prefill_allow=tuple(prefill_allow.replace(",", " ").split()),
         **settings,
     )
     if config.simulated:

@@ -28,6 +28,10 @@ _CHILD_FLAGS = ("--log-format", "text", "--drain-timeout", "0")
 @click.command("up")
 @option("--model", help=f"Hub name or folder.  [default: {DEFAULT_MODEL}]")
 @option("--pods", type=click.IntRange(1, 256), default=2, help="How many model servers.")
+@option(
+    "--prefill-pods", type=click.IntRange(0, 256), default=0, help="Further ones, which only run prompts."
+)
+@option("--split-min-tokens", type=click.IntRange(0), help="Uncached tokens from which those are used.")
 @host_option
 @option("--port", type=PORT, default=8080, help="Where Envoy takes requests.")
 @option("--metrics-port", type=PORT, help=f"The picker's metrics.  [default: {_USUAL_METRICS_PORT} if free]")
@@ -37,6 +41,8 @@ _CHILD_FLAGS = ("--log-format", "text", "--drain-timeout", "0")
 def command(
     model: str | None,
     pods: int,
+    prefill_pods: int,
+    split_min_tokens: int | None,
     host: str,
     port: int,
     metrics_port: int | None,
@@ -60,17 +66,31 @@ def command(
         )
         if metrics_port is not None:
             claim_port(stack.LOOPBACK, metrics_port)
-        pod_flags = ["--simulated"] if simulated else _prepare_real_pods(model, pods)
+        total = pods + prefill_pods
+        pod_flags = [
+            "--model",
+            model,
+            *flags,
+            *(["--simulated"] if simulated else _prepare_real_pods(model, total)),
+        ]
         with tempfile.TemporaryDirectory(prefix="tokenway-") as folder, Processes() as processes:
-            click.echo(f"Starting {pods} model server{'s' * (pods > 1)} for {model} ...", err=True)
-            addresses = stack.start_pods(processes, [["--model", model, *pod_flags, *flags]] * pods)
+            click.echo(f"Starting {total} model server{'s' * (total > 1)} for {model} ...", err=True)
+            prefillers = stack.start_pods(processes, [pod_flags] * prefill_pods)
+            addresses = stack.start_pods(
+                processes, [[*pod_flags, "--prefill-allow", ",".join(prefillers)]] * pods
+            )
+            flags += ["--endpoints-file", _list_endpoints(Path(folder), addresses, prefillers)]
+            if split_min_tokens is not None:
+                flags += ["--split-min-tokens", str(split_min_tokens)]
             ports = stack.start_picker(
                 processes,
-                ["--endpoints", ",".join(addresses), "--policy", policy, "--secure-serving=true", *flags],
+                ["--policy", policy, "--secure-serving=true", *flags],
                 metrics_port or free_port(_USUAL_METRICS_PORT),
             )
             stack.start_envoy(processes, envoy_config(Gateway(host, port, ports.grpc)), Path(folder))
-            _announce(format_address(stack.reachable_host(host), port), model, addresses, ports.metrics)
+            _announce(
+                format_address(stack.reachable_host(host), port), model, addresses, prefillers, ports.metrics
+            )
             _supervise(processes)
     except (LaunchError, StartupError) as error:
         raise click.ClickException(str(error)) from None
@@ -89,13 +109,21 @@ def _prepare_real_pods(model: str, pods: int) -> list[object]:
     return ["--threads", max(1, cores // pods), "--gpu-memory-utilization", 0.8 / pods]
 
 
-def _announce(address: str, model: str, pods: list[str], metrics_port: int) -> None:
+def _list_endpoints(folder: Path, pods: list[str], prefillers: list[str]) -> str:
+    entries = [*pods, *({"address": each, "labels": {"llm-d.ai/role": "prefill"}} for each in prefillers)]
+    path = folder / "endpoints.json"
+    path.write_text(json.dumps({"version": 1, "endpoints": entries}))
+    return str(path)
+
+
+def _announce(address: str, model: str, pods: list[str], prefillers: list[str], metrics_port: int) -> None:
+    prefill_line = f"  prefill  {' '.join(prefillers)}\n" if prefillers else ""
     question = {"role": "user", "content": "What is the capital of France?"}
     body = shlex.quote(json.dumps({"model": model, "messages": [question]}))
     click.echo(
         f"\nTokenway is ready at http://{address}/v1\n"
         f"  model    {model}\n"
-        f"  pods     {' '.join(pods)}\n"
+        f"  pods     {' '.join(pods)}\n{prefill_line}"
         f"  metrics  http://{stack.LOOPBACK}:{metrics_port}/metrics\n\n"
         f"curl http://{address}/v1/chat/completions -H 'content-type: application/json' -d {body}\n\n"
         "Ctrl-C stops everything."
