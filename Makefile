@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-picker bench-replicas
+.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-picker bench-replicas bench-stepping
 
 install: $(VENV)/.installed
 
@@ -63,3 +63,6 @@ bench-picker: install
 
 bench-replicas: install
 	@$(BIN)/python -m benchmarks.replicas $(ARGS)
+
+bench-stepping: install
+	@$(BIN)/python -m benchmarks.stepping $(ARGS)

@@ -82,6 +82,11 @@ backend:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   # null leaves the count to an autoscaler.
   replicas: 2
+  # Pods that only run prompts, and hand their KV to the others.
+  prefill:
+    replicas: 0
+    # What decode pods may contact: your cluster's pod network, such as [10.244.0.0/16].
+    allow: []
   # A Secret whose entry "token" is a Hugging Face token.
   hubTokenSecret: ""
   # A PersistentVolumeClaim for downloaded models. With none, each new pod downloads its own.

@@ -49,6 +49,16 @@ def test_plain_manifests_answer_with_the_real_model(site):
     assert get(site.picker.ip, 19001, "/config_dump")[0] == 404
 
 
+def test_a_split_install_hands_prompts_from_the_prefill_pod_to_the_decode_pod(site):
+    backend = {"device": "simulated", "replicas": 1, "prefill": {"replicas": 1, "allow": [str(POD_NETWORK)]}}
+    site.install({**SIMULATED, "backend": backend, "picker": {"extraArgs": ["--split-min-tokens=1"]}})
+    site.settle(backends=2)
+    with contextlib.closing(site.connect()) as connection:
+        assert start_stream(connection, 3).read().endswith(b"[DONE]\n\n")
+    (decode,) = (pod for pod in site.backends if pod.metadata["labels"]["llm-d.ai/role"] == "decode")
+    assert re.search(r'"external_kv_transfer"\S* 8\.0', get(decode.ip, 8000, "/metrics")[1])
+
+
 def test_routing_follows_scaling_labels_readiness_and_deletion(site):
     site.kubectl("apply", "-k", MANIFESTS / "kustomize" / "simulated")
     site.settle(backends=2)

@@ -1,13 +1,21 @@
 {{- if not .Values.pool.selector }}
 {{- $backend := .Values.backend }}
-{{- $simulated := eq $backend.device "simulated" -}}
+{{- $simulated := eq $backend.device "simulated" }}
+{{- $split := gt (int $backend.prefill.replicas) 0 }}
+{{- range $role := ternary (list "serve" "prefill") (list "serve") $split }}
+{{- $prefill := eq $role "prefill" }}
+{{- $labels := printf "%s\ntokenway/role: %s" (include "tokenway.backendLabels" $) $role }}
+{{- with $ }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "tokenway.name" . }}-backend
+  name: {{ include "tokenway.name" . }}-{{ ternary "prefill" "backend" $prefill }}
   labels: {{- include "tokenway.backendLabels" . | nindent 4 }}
 spec:
-  {{- if not (kindIs "invalid" $backend.replicas) }}
+  {{- if $prefill }}
+  replicas: {{ $backend.prefill.replicas }}
+  {{- else if not (kindIs "invalid" $backend.replicas) }}
   replicas: {{ $backend.replicas }}
   {{- end }}
   progressDeadlineSeconds: {{ add $backend.startupSeconds 600 }}
@@ -15,10 +23,13 @@ spec:
     type: RollingUpdate
     rollingUpdate: {{- toYaml $backend.rollingUpdate | nindent 6 }}
   selector:
-    matchLabels: {{- include "tokenway.backendLabels" . | nindent 6 }}
+    matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "tokenway.backendLabels" . | nindent 8 }}
+      labels: {{- $labels | nindent 8 }}
+        {{- if $split }}
+        llm-d.ai/role: {{ ternary "prefill" "decode" $prefill }}
+        {{- end }}
       {{- with $backend.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -30,7 +41,7 @@ spec:
       {{- $_ := set $placement "tolerations" (append $backend.tolerations $gpuNodes) }}
       {{- end }}
       {{- include "tokenway.pod" (list . $placement) | nindent 6 }}
-      {{- include "tokenway.spread" (include "tokenway.backendLabels" .) | nindent 6 }}
+      {{- include "tokenway.spread" $labels | nindent 6 }}
       containers:
         - name: backend
           {{- include "tokenway.image" (list . (ternary .Values.picker.image $backend.image $simulated)) | nindent 10 }}
@@ -43,6 +54,9 @@ spec:
             - "--host={{ include "tokenway.host" . }}"
             - --port={{ first .Values.pool.ports }}
             - --drain-timeout={{ .Values.shutdown.drainSeconds }}s
+            {{- if and $split (not $prefill) }}
+            - {{ printf "--prefill-allow=%s" (join "," $backend.prefill.allow) | quote }}
+            {{- end }}
             {{- range $backend.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -87,4 +101,6 @@ spec:
         {{- else }}
         - {name: models, emptyDir: {}}
         {{- end }}
+{{- end }}
+{{- end }}
 {{- end }}

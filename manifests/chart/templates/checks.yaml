@@ -20,3 +20,10 @@
 {{- if and .Values.state.valkey.enabled .Values.state.urlSecret }}
 {{- fail "state.valkey.enabled and state.urlSecret each name a store: set one" }}
 {{- end }}
+{{- if gt (int .Values.backend.prefill.replicas) 0 }}
+{{- if .Values.pool.selector }}
+{{- fail "backend.prefill does nothing with pool.selector: label your own pods with llm-d.ai/role" }}
+{{- else if not .Values.backend.prefill.allow }}
+{{- fail "backend.prefill.replicas needs backend.prefill.allow, the network that your pods are on" }}
+{{- end }}
+{{- end }}

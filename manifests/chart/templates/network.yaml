@@ -61,6 +61,10 @@ spec:
       from:
         - podSelector:
             matchLabels: {{- include "tokenway.pickerLabels" . | nindent 14 }}
+        {{- if gt (int .Values.backend.prefill.replicas) 0 }}
+        - podSelector:
+            matchLabels: {{- include "tokenway.backendLabels" . | nindent 14 }}
+        {{- end }}
         {{- with concat $policy.scrapers (ternary list $gateways $standalone) }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

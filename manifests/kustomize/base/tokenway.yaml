@@ -400,12 +400,14 @@ spec:
       app.kubernetes.io/name: tokenway
       app.kubernetes.io/instance: "tokenway"
       app.kubernetes.io/component: backend
+      tokenway/role: serve
   template:
     metadata:
       labels:
         app.kubernetes.io/name: tokenway
         app.kubernetes.io/instance: "tokenway"
         app.kubernetes.io/component: backend
+        tokenway/role: serve
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -425,6 +427,7 @@ spec:
               app.kubernetes.io/name: tokenway
               app.kubernetes.io/instance: "tokenway"
               app.kubernetes.io/component: backend
+              tokenway/role: serve
       containers:
         - name: backend
           image: "tokenway-backend:0.1.0"

@@ -5,10 +5,10 @@ from picker.load.demand import NO_TARGETS, DemandEstimator, Hints
 from picker.load.ledger import LeaseLimits
 from picker.pool.pool import Pool
 from picker.pool.spec import EndpointSpec
+from picker.routing.cached import cached_tokens_on
 from picker.routing.config.assembly import GIE_VERSION as GIE
 from picker.routing.config.assembly import LLM_D_VERSION as LLM_D
 from picker.routing.config.loader import load_config
-from picker.routing.cached import cached_tokens_on
 from picker.routing.policy import Candidate
 from picker.routing.router import Router
 from tests.picker.fixtures import address, scrape, tokens
