@@ -17,8 +17,8 @@ from picker.load.demand import NO_TARGETS, Demand
 from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
 from picker.routing.policy import Candidate, Latency, Policy
+from picker.routing.roles import PREFILL_ONLY_ROLES, ROLE_LABEL
 
-ROLE_LABEL = "llm-d.ai/role"
 _PREFILL_MEMORY_SECONDS = 10.0
 
 
@@ -41,13 +41,22 @@ class _TimeShare(NamedTuple):
         return _TimeShare(self.as_of(now) + seconds / _PREFILL_MEMORY_SECONDS, max(now, self.at))
 
 
+class _Open(NamedTuple):
+    """A request's pods as it found them. They are one and the same unless it is split."""
+
+    prefill: Snapshot
+    decode: Snapshot
+    models: Models
+
+
 class SloRouting:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
         self.prospects_total: Counter[Prospect] = Counter()
-        self._open: dict[Demand, tuple[Snapshot, Models]] = {}
+        self._open: dict[Demand, _Open] = {}
         self._last_dropped: Demand | None = None
         self._prefill: WeakKeyDictionary[Endpoint, _TimeShare] = WeakKeyDictionary()
+        self._prefill_only: WeakKeyDictionary[Endpoint, _TimeShare] = WeakKeyDictionary()
         self._pool_prefill = _TimeShare()
 
     def around(self, policy: Policy) -> Policy:
@@ -76,21 +85,31 @@ class SloRouting:
         self._pool_prefill = self._pool_prefill.plus(seconds / len(self._prefill), demand.at)
         # A request that is booked again has moved, and its latency includes the failed attempt.
         if demand is not self._last_dropped and demand.api is not Api.OTHER:
-            self._open[demand] = snapshot, self.predictor.models
+            self._open[demand] = _Open(snapshot, snapshot, self.predictor.models)
+
+    def picked_prefiller(self, demand: Demand, candidate: Candidate) -> None:
+        snapshot = self.snapshot(demand, candidate)
+        # The pool's share stands for stalls to come, and work on a prefill pod stalls no reply.
+        own = self._prefill_only.get(candidate.endpoint, _TimeShare())
+        self._prefill_only[candidate.endpoint] = own.plus(snapshot.own_prefill_seconds, demand.at)
+        if opened := self._open.get(demand):
+            self._open[demand] = opened._replace(prefill=snapshot)
 
     def ended(self, demand: Demand, endpoint: Endpoint, latency: Latency | None) -> None:
         dispatched = self._open.pop(demand, None)
         self._last_dropped = demand if latency is None else None
         if dispatched and latency:
-            snapshot, models = dispatched
-            self.predictor.record(Measure.TTFT, snapshot, latency.ttft, models)
-            self.predictor.record(Measure.TPOT, snapshot, latency.tpot, models)
+            prefill, decode, models = dispatched
+            self.predictor.record(Measure.TTFT, prefill, latency.ttft, models)
+            self.predictor.record(Measure.TPOT, decode, latency.tpot, models)
 
     def snapshot(self, demand: Demand, candidate: Candidate) -> Snapshot:
         endpoint, prompt_tokens = candidate.endpoint, demand.prompt_tokens
         ledger, report, costs = endpoint.ledger, endpoint.report, endpoint.speed.costs
         uncached = prompt_tokens - candidate.cached_tokens
         role = endpoint.spec.labels.get(ROLE_LABEL, "")
+        role = "prefill" if role in PREFILL_ONLY_ROLES else role
+        recent_prefill = self._prefill.get(endpoint) or self._prefill_only.get(endpoint, _TimeShare())
         backlog = costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
         return Snapshot(
             kv_cache_percentage=report.kv_usage or 0.0,
@@ -108,6 +127,6 @@ class SloRouting:
             ),
             backlog_seconds=max(0.0, backlog - max(0.0, demand.at - ledger.prefilling_since)),
             context_seconds=costs.context * (ledger.context_tokens + endpoint.outside.context_tokens),
-            prefill_share=self._prefill.get(endpoint, _TimeShare()).as_of(demand.at),
+            prefill_share=recent_prefill.as_of(demand.at),
             pool_prefill_share=self._pool_prefill.as_of(demand.at),
         )

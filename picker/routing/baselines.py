@@ -76,6 +76,9 @@ class OwnIndex:
         for chain in self._visible(demand):
             index.add(chain)
 
+    def picked_prefiller(self, demand: Demand, candidate: Candidate) -> None:
+        self.picked(demand, candidate)
+
     def ended(self, demand: Demand, endpoint: Endpoint, latency: Latency | None) -> None:
         pass
 

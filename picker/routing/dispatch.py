@@ -12,6 +12,7 @@ from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
 from picker.routing.cached import cached_tokens_on
 from picker.routing.policy import Candidate, Latency, Policy
+from picker.routing.remote_prefill import RemotePrefill
 
 # How far a reply that we cannot see is assumed to grow when the request sets no limit.
 UNSEEN_OUTPUT_LIMIT = 4096
@@ -29,11 +30,19 @@ class Outcome(StrEnum):
 
 
 class Dispatch:
-    def __init__(self, demand: Demand, endpoint: Endpoint, policy: Policy, now: float) -> None:
+    def __init__(
+        self,
+        demand: Demand,
+        endpoint: Endpoint,
+        policy: Policy,
+        now: float,
+        prefiller: Endpoint | None = None,
+    ) -> None:
         self.policy = policy
         self.fallbacks: Sequence[str] = ()  # offered to any gateway
         self.spare: str | None = None  # the next best, for our own Envoy configuration
-        self.prefiller: str | None = None
+        self.prefiller = prefiller.address if prefiller else None
+        self.remote_prefill: RemotePrefill | None = None
         self.dispatched_at = now
         self.first_token_at: float | None = None
         self.seen_tokens = 0
@@ -44,10 +53,13 @@ class Dispatch:
         self._ever_expired = False
         self._estimated_until = now
         self._estimated_steps = self._patience_seconds = 0.0
-        self._book(demand, endpoint, now)
+        self._book(demand, endpoint, now, prefiller)
 
     def rebook(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
-        """Corrects the booking: another pod served the request, or its body came after the pick."""
+        """Corrects the booking: another pod served the request, or its body came after the pick.
+
+        A retry names the same prefill pod, so that booking stands.
+        """
         if self.lease.standing is Standing.RELEASED or self.seen_tokens:
             return
         self.endpoint.withdraw(self.demand.chains)
@@ -62,6 +74,8 @@ class Dispatch:
         if lease.standing is Standing.EXPIRED:
             self._ever_expired = True
         ledger.hear(lease, now)
+        if remote := self.remote_prefill:
+            (remote.complete if new_tokens else remote.hear)(now)
         if new_tokens:
             self.seen_tokens += new_tokens
             self.endpoint.health.progress_at = now
@@ -79,6 +93,8 @@ class Dispatch:
     def advance_estimate(self, now: float) -> None:
         if now <= self._estimated_until:
             return
+        if self.remote_prefill:
+            self.remote_prefill.complete(now)
         ledger = self.endpoint.ledger
         step_seconds = self.endpoint.speed.costs.step_seconds(ledger.decoding_sequences, ledger.decode_tokens)
         self._estimated_steps += (now - self._estimated_until) / step_seconds
@@ -105,7 +121,11 @@ class Dispatch:
                 latency = self.latency(usage, now)
             elif outcome in (Outcome.CLIENT_ERROR, Outcome.SERVER_ERROR) and not self.seen_tokens:
                 self.endpoint.withdraw(self.demand.chains)
+                if self.remote_prefill:
+                    self.remote_prefill.endpoint.withdraw(self.demand.chains)
         finally:
+            if self.remote_prefill:
+                self.remote_prefill.release(now)
             self._end_lease(latency, now)
 
     def latency(self, usage: Usage, now: float) -> Latency:
@@ -148,10 +168,13 @@ class Dispatch:
             except Exception:
                 report_fault("observer")
 
-    def _book(self, demand: Demand, endpoint: Endpoint, now: float) -> None:
+    def _book(
+        self, demand: Demand, endpoint: Endpoint, now: float, prefiller: Endpoint | None = None
+    ) -> None:
         self.demand, self.endpoint = demand, endpoint
         ledger, costs = endpoint.ledger, endpoint.speed.costs
-        self.cached_tokens = cached_tokens_on(endpoint, demand)
+        # The pod that decodes a split request is handed the whole prompt, as if it had it cached.
+        self.cached_tokens = demand.prompt_tokens if self.prefiller else cached_tokens_on(endpoint, demand)
         for observer in self.policy.observers:
             try:
                 observer.picked(demand, Candidate(endpoint, self.cached_tokens))
@@ -164,6 +187,11 @@ class Dispatch:
         self._start_meter = ledger.read_meter(now)
         ledger.book(self.lease, now)
         self._estimated_until = now + costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
+        if prefiller:
+            self.remote_prefill = RemotePrefill(demand, prefiller, self.policy.observers, now)
+        if remote := self.remote_prefill:
+            self.cached_tokens = remote.cached_tokens
+            self._estimated_until = max(self._estimated_until, remote.due_at)
         self._estimated_steps = 0.0
         unseen_steps = self._output_limit / demand.sequences if self.estimating else 1
         step_seconds = costs.step_seconds(ledger.sequences, ledger.context_tokens)
@@ -184,8 +212,18 @@ class Dispatch:
         end, first_token = ledger.read_meter(now), self._first_token_meter
         # The first thing seen may hold many tokens: all of them, if the reply did not stream.
         first_tokens = self._first_burst_tokens or output_tokens
+        # A split request's wait is spent on two pods and a network, in shares that cannot be seen.
+        if not self.prefiller:
+            self._learn_prefill_speed(usage, first_token or end, first_tokens)
+        decode_steps = (output_tokens - first_tokens) / lease.sequences
+        # No model steps in under 0.1 ms: such a reply was held up somewhere and then let go at once.
+        if first_token is not None and decode_steps >= 4 and end.at - first_token.at > decode_steps * 1e-4:
+            speed.learn(span_between(first_token, end, decode_steps))
+
+    def _learn_prefill_speed(self, usage: Usage, first_token: Meter, first_tokens: int) -> None:
+        speed, lease = self.endpoint.speed, self.lease
         first_steps = _STEPS_TO_FIRST_TOKEN + max(0.0, first_tokens / lease.sequences - 1)
-        span = span_between(self._start_meter, first_token or end, first_steps)
+        span = span_between(self._start_meter, first_token, first_steps)
         # The meter counted our guess at this request's prefill; its usage knows better.
         prompt_tokens = usage.prompt_tokens or lease.prompt_tokens
         cached = self.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
@@ -197,7 +235,3 @@ class Dispatch:
                 attention=max(0, span.attention - lease.attention) + attention,
             )
         )
-        decode_steps = (output_tokens - first_tokens) / lease.sequences
-        # No model steps in under 0.1 ms: such a reply was held up somewhere and then let go at once.
-        if first_token is not None and decode_steps >= 4 and end.at - first_token.at > decode_steps * 1e-4:
-            speed.learn(span_between(first_token, end, decode_steps))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from picker.errors import RejectedError
 from picker.faults import report_fault
@@ -26,6 +26,8 @@ Filter = Callable[[Demand, Sequence[Candidate]], Sequence[Candidate]]
 Scorer = Callable[[Demand, Sequence[Candidate]], Sequence[float]]
 # From the candidates' total scores to their indices: the pick, then any fallbacks.
 Ranker = Callable[[Sequence[float], Random], Sequence[int]]
+# Whether another pod should run the prompt, given the pod that will decode.
+Decider = Callable[[Demand, Candidate], bool]
 # Headers for the pod. One named as the destination header diverts the request to that address.
 RequestMarker = Callable[[Demand, Endpoint], Mapping[str, str]]
 # Headers for the client. The last argument is the endpoint that the gateway says served, if it says.
@@ -65,6 +67,19 @@ class Observer(Protocol):
         """`latency` is None if it failed, was aborted, expired, or moved to another endpoint."""
 
 
+@runtime_checkable
+class PrefillObserver(Protocol):
+    """For observers that also want to know a split request's prefill pod."""
+
+    def picked_prefiller(self, demand: Demand, candidate: Candidate) -> None:
+        """Called after `picked`, and before the booking on this pod. No `ended` follows for it."""
+
+
+class Split(NamedTuple):
+    decider: Decider
+    prefill: "Policy"
+
+
 @dataclass(frozen=True, slots=True)
 class Policy:
     scorers: Sequence[Weighted]
@@ -74,6 +89,8 @@ class Policy:
     ranker: Ranker = highest_score
     request_markers: Sequence[RequestMarker] = ()
     reply_markers: Sequence[ReplyMarker] = ()
+    by_role: bool = True  # False leaves roles to its own filters, and splitting to `split`
+    split: Split | None = None
 
     def rank(self, demand: Demand, candidates: Sequence[Candidate], random: Random) -> Ranking:
         """A filter that breaks is left out; if a scorer does, the endpoint with the fewest requests wins."""

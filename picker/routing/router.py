@@ -11,10 +11,10 @@ from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
 from picker.pool.pool import Pool
 from picker.routing import eligibility
-from picker.routing.cached import cached_tokens_on
 from picker.routing.catalog import Catalog
 from picker.routing.dispatch import Dispatch, Outcome
-from picker.routing.policy import Candidate, Policy
+from picker.routing.policy import Policy
+from picker.routing.split import place
 
 SWEEP_INTERVAL_SECONDS = 0.1
 LESSONS_PER_SWEEP = 20  # requests to learn sizes and speeds from; more would teach nothing new
@@ -56,11 +56,13 @@ class Router:
         hints: Hints = NO_HINTS,
     ) -> Dispatch:
         """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it."""
-        endpoints = self._eligible(payload, subset, now)
+        endpoints = self._eligible(payload, subset)
         demand = self._sizes.estimate(payload, now, hints)
-        candidates = [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
-        (pick, *others), chosen = self.policy.rank(demand, candidates, self.random)
-        dispatch = Dispatch(demand, pick.endpoint, self.policy, now)
+        ranking, prefiller = place(self.policy, demand, endpoints, self._split_min_tokens, self.random)
+        (pick, *others), chosen = ranking
+        if prefiller:  # a retry keeps the header, and a pod cannot hand off to itself
+            others = [each for each in others if each.endpoint is not prefiller]
+        dispatch = Dispatch(demand, pick.endpoint, self.policy, now, prefiller)
         dispatch.fallbacks = [
             each.endpoint.address for each in others[: max(chosen - 1, self._offered_fallbacks)]
         ]
@@ -111,9 +113,7 @@ class Router:
             elif dispatch.estimating:
                 dispatch.advance_estimate(now)
 
-    def _eligible(
-        self, payload: RequestPayload, subset: Collection[str] | None, now: float
-    ) -> list[Endpoint]:
+    def _eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:
         endpoints = self.pool.ready
         if not endpoints:
             raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")
@@ -126,4 +126,4 @@ class Router:
                 self.pool.unknown_model_requests_total += 1
                 raise eligibility.unknown_model(payload.model)
             endpoints = serving or endpoints
-        return eligibility.healthy(endpoints, now)
+        return endpoints

@@ -16,6 +16,7 @@ from picker.routing.config.plugin import Shared
 from picker.routing.config.profiles import Profile, read_handler, read_profiles
 from picker.routing.config.roster import Member, Roster
 from picker.routing.config.saturation import shed_when_full
+from picker.routing.config.staged_policy import staged_policy
 from picker.routing.config.table import OWN_SCORER
 from picker.routing.policy import DEFAULT_SCRAPE_INTERVAL_SECONDS, Policy
 
@@ -47,10 +48,10 @@ def assemble(document: Node, predictor: "SloRouting | None") -> Assembly:
     sections.check_data_layer(root, roster)
     root.finish()
     active = _active(roster, profiles.values(), detector)
-    policy = _with_hooks(_scheduler(handler, profiles), active, detector)
+    policy = _with_hooks(_scheduler(handler, profiles, roster), active, detector)
     interval = shared.pod_metrics.interval_seconds or _scrape_interval(active)
     return Assembly(
-        replace(policy, scrape_interval_seconds=interval),
+        replace(policy, scrape_interval_seconds=interval, by_role=False),
         shared.pod_metrics,
         any(member.plugin.predicts for member in active),
         _outline(handler, detector, active, profiles),
@@ -77,8 +78,10 @@ def _active(roster: Roster, profiles: Iterable[Profile], detector: Member) -> li
     return active
 
 
-def _scheduler(member: Member, profiles: dict[str, Profile]) -> Policy:
+def _scheduler(member: Member, profiles: dict[str, Profile], roster: Roster) -> Policy:
     policies = {name: profile.policy() for name, profile in profiles.items()}
+    if stages := member.plugin.stages:
+        return staged_policy(member, stages, policies, roster)
     if (handler := member.plugin.handler) and handler.header:
         return ProfileSwitch(handler, policies).policy()
     return next(iter(policies.values()))
@@ -108,6 +111,7 @@ def _outline(
 ) -> list[str]:
     lines = [f"handler: {handler}", f"saturation: {detector}"]
     lines += (f"admitter: {member}" for member in active if member.plugin.admitter)
+    lines += (f"decider: {member}" for member in active if member.plugin.decider)
     for name, profile in profiles.items():
         lines += [f"profile {name}:", *(f"  {line}" for line in profile.describe())]
     return lines

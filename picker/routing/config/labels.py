@@ -7,8 +7,8 @@ from picker.load.demand import Demand
 from picker.routing.config.fields import Fields
 from picker.routing.config.plugin import Builder, Plugin, Shared
 from picker.routing.policy import Candidate
+from picker.routing.roles import ROLE_LABEL
 
-_ROLE_LABEL = "llm-d.ai/role"
 _RANGE = re.compile(r" *([0-9]{1,12}) *- *([0-9]{1,12}) *")
 
 _Test = Callable[[Mapping[str, str]], bool]
@@ -26,7 +26,7 @@ def _one_of(label: str, values: Collection[str], *, or_absent: bool = False) -> 
 
 
 def role(*roles: str, or_absent: bool = False) -> Builder:
-    return lambda parameters, shared: _keeping(_one_of(_ROLE_LABEL, roles, or_absent=or_absent))
+    return lambda parameters, shared: _keeping(_one_of(ROLE_LABEL, roles, or_absent=or_absent))
 
 
 def by_label(parameters: Fields, shared: Shared) -> Plugin:

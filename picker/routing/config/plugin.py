@@ -9,7 +9,16 @@ from picker.load.demand import Demand
 from picker.pool.pod_metrics import PodMetricsSettings
 from picker.routing.config.fields import Fields
 from picker.routing.config.forecasts import Forecasts
-from picker.routing.policy import Candidate, Filter, Observer, Ranker, ReplyMarker, RequestMarker, Scorer
+from picker.routing.policy import (
+    Candidate,
+    Decider,
+    Filter,
+    Observer,
+    Ranker,
+    ReplyMarker,
+    RequestMarker,
+    Scorer,
+)
 
 # 1 or more when the pool is full.
 Saturation = Callable[[Sequence[Candidate]], float]
@@ -32,6 +41,15 @@ class Handler(NamedTuple):
     default_profile: str = ""
 
 
+class Stages(NamedTuple):
+    """The names of a splitting handler's profiles, and of its decider if it has one."""
+
+    decode: str
+    prefill: str
+    encode: str
+    decider: str
+
+
 @dataclass(frozen=True, slots=True)
 class Plugin:
     # These act in the profiles that name the plugin.
@@ -44,6 +62,8 @@ class Plugin:
     request_marker: RequestMarker | None = None
     reply_marker: ReplyMarker | None = None
     handler: Handler | None = None
+    stages: Stages | None = None
+    decider: Decider | None = None
     saturation: Saturation | None = None
     predicts: bool = False
 

@@ -84,7 +84,7 @@ def read_handler(root: Fields, roster: Roster, profiles: dict[str, Profile]) -> 
     member = handlers[0] if handlers else roster.default("single-profile-handler")
     assert member.plugin.handler
     header, default = member.plugin.handler
-    if not header and len(profiles) > 1:
+    if not header and not member.plugin.stages and len(profiles) > 1:
         cause = f"{member} runs one profile, not {len(profiles)}; keep one, or use header-profile-handler"
         raise root.error(cause, "schedulingProfiles")
     if header and default not in profiles:

@@ -14,11 +14,13 @@ from picker.routing.config import (
     saturation,
     sessions,
     sources,
+    stages,
 )
 from picker.routing.config.fields import Fields
 from picker.routing.config.plugin import Builder, Plugin, Shared
 from picker.routing.least_harm import least_harm
 from picker.routing.policy import Scorer
+from picker.routing.roles import BOTH_ROLES, PREFILL_ONLY_ROLES
 
 _T = TypeVar("_T")
 
@@ -48,8 +50,6 @@ def _each(value: _T, types: str) -> dict[str, _T]:
     return dict.fromkeys(types.split(), value)
 
 
-_BOTH_ROLES = ("prefill-decode", "both", "encode-prefill-decode")
-
 # In the order of building, so those that fill in `Shared` come first.
 BUILDERS: dict[str, Builder] = {
     "metrics-data-source": sources.metrics_source,
@@ -78,8 +78,8 @@ BUILDERS: dict[str, Builder] = {
     "label-selector-filter": labels.selector,
     "by-label-selector": labels.selector,
     "by-label": labels.by_label,
-    "decode-filter": labels.role("decode", *_BOTH_ROLES, or_absent=True),
-    "prefill-filter": labels.role("prefill", "encode-prefill", *_BOTH_ROLES),
+    "decode-filter": labels.role("decode", *BOTH_ROLES, or_absent=True),
+    "prefill-filter": labels.role(*PREFILL_ONLY_ROLES, *BOTH_ROLES),
     "encode-filter": labels.role("encode", "encode-prefill", "encode-prefill-decode"),
     "utilization-detector": saturation.utilization_detector,
     "concurrency-detector": saturation.concurrency_detector,
@@ -91,6 +91,12 @@ BUILDERS: dict[str, Builder] = {
     "single-profile-handler": handlers.single,
     "header-profile-handler": handlers.by_header,
     "data-parallel-profile-handler": handlers.data_parallel,
+    "disagg-profile-handler": stages.disaggregated,
+    "pd-profile-handler": stages.prefill_decode,
+    stages.PREFIX_DECIDER: stages.prefix_decider,
+    "always-disagg-pd-decider": stages.always,
+    "always-disagg-multimodal-decider": _inert("there is no encode stage"),
+    **_each(_inert("the profile handler sets the header"), "disagg-headers-handler prefill-header-handler"),
     "header-based-testing-filter": conformance.testing_filter,
     "destination-endpoint-served-verifier": conformance.served_verifier,
     **_each(_built_in, "openai-parser anthropic-parser models-data-source models-data-extractor"),
@@ -116,12 +122,6 @@ BUILDERS: dict[str, Builder] = {
 SINGLETONS = ("metrics-data-source", "core-metrics-extractor", "predicted-latency-producer")
 
 INSTEAD: dict[str, str] = {
-    **_each(
-        "prefill and decode are not split here; "
-        "use single-profile-handler with one profile that has decode-filter",
-        "disagg-profile-handler pd-profile-handler prefix-based-pd-decider always-disagg-pd-decider "
-        "always-disagg-multimodal-decider disagg-headers-handler prefill-header-handler",
-    ),
     "request-attribute-reporter": "remove it, and use the usage in replies or the token counters on /metrics",
     "predicted-latency-scorer": "use predicted-latency-producer, slo-headroom-tier-filter and latency-scorer",
     "utilization-filter": "use utilization-detector as a filter",

@@ -1,0 +1,100 @@
+"""Picks the pod that decodes a request and, if it is worth a hand-off, another that runs its prompt."""
+
+from collections.abc import Sequence
+from random import Random
+from typing import NamedTuple
+
+from picker.errors import RejectedError
+from picker.load.demand import Demand
+from picker.payloads.request import Api
+from picker.pool.endpoint import Endpoint
+from picker.routing import eligibility, roles
+from picker.routing.cached import cached_tokens_on
+from picker.routing.delay import outlook_of
+from picker.routing.policy import Candidate, Policy, Ranking, Split
+
+_GENERATING_APIS = (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.MESSAGES)
+# A second of prefill also delays those that queue behind it, which makes a warm cache worth a wait.
+OWN_PREFILL_WEIGHT = 4.0
+
+
+class Placement(NamedTuple):
+    ranking: Ranking  # of the pods to send the request to
+    prefiller: Endpoint | None = None
+
+
+def place(
+    policy: Policy, demand: Demand, endpoints: list[Endpoint], min_tokens: int, random: Random
+) -> Placement:
+    may_split = min_tokens > 0 and _can_be_handed_off(demand)
+    if policy.split:
+        return _as_configured(policy, policy.split, demand, endpoints, random, may_split=may_split)
+    decoders = roles.decoders(endpoints) if policy.by_role else endpoints
+    if not decoders:
+        cause = f"No ready endpoint for this request can decode: see their {roles.ROLE_LABEL} labels."
+        raise RejectedError(503, "no_endpoints", cause)
+    candidates = _candidates(demand, eligibility.healthy(decoders, demand.at))
+    prefillers = _working(roles.prefillers(endpoints)) if may_split and len(decoders) < len(endpoints) else []
+    cold = {each for each, cached in candidates if prefillers and demand.prompt_tokens - cached >= min_tokens}
+    if not cold:
+        return Placement(policy.rank(demand, candidates, random))
+    # Cold pods run none of the prompt. Beside a warm one they pay for the hand-off, which by the
+    # threshold's meaning costs as much as that many tokens; otherwise they would look the warmer.
+    left = min_tokens if len(cold) < len(candidates) else 1
+    relieved = [
+        Candidate(each, demand.prompt_tokens - left if each in cold else cached)
+        for each, cached in candidates
+    ]
+    ranking = policy.rank(demand, relieved, random)
+    if ranking.candidates[0].endpoint not in cold:
+        return Placement(ranking)
+    return Placement(ranking, _soonest(demand, _candidates(demand, prefillers), random))
+
+
+def _as_configured(
+    policy: Policy,
+    split: Split,
+    demand: Demand,
+    endpoints: list[Endpoint],
+    random: Random,
+    *,
+    may_split: bool,
+) -> Placement:
+    """The profiles' own filters choose among all pods, but a healthy prefill pod excuses no decode pod."""
+    working = _working(endpoints)
+    offered = dict.fromkeys([*eligibility.healthy(roles.decoders(endpoints), demand.at), *working])
+    candidates = _candidates(demand, list(offered) or endpoints)
+    ranking = policy.rank(demand, candidates, random)
+    decoder = ranking.candidates[0]
+    if not (may_split and working and split.decider(demand, decoder)):
+        return Placement(ranking)
+    usable = set(working)
+    try:
+        prefill = split.prefill.rank(demand, [each for each in candidates if each.endpoint in usable], random)
+    except RejectedError:  # its filters left none
+        return Placement(ranking)
+    prefiller = prefill.candidates[0].endpoint
+    return Placement(ranking, None if prefiller is decoder.endpoint else prefiller)
+
+
+def _can_be_handed_off(demand: Demand) -> bool:
+    """A hand-off carries the blocks of one prompt."""
+    return demand.api in _GENERATING_APIS and demand.prompts == 1 and demand.max_output_tokens != 0
+
+
+def _candidates(demand: Demand, endpoints: list[Endpoint]) -> list[Candidate]:
+    return [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
+
+
+def _working(endpoints: list[Endpoint]) -> list[Endpoint]:
+    """A doubtful prefill pod is never worth a try, since the decode pod can do its work."""
+    return [each for each in endpoints if each.reachable and not each.health.ejected]
+
+
+def _soonest(demand: Demand, candidates: Sequence[Candidate], random: Random) -> Endpoint:
+    outlooks = [outlook_of(demand, candidate) for candidate in candidates]
+    delays = [each.backlog + OWN_PREFILL_WEIGHT * each.own_prefill for each in outlooks]
+    least = min(delays)
+    return random.choice(
+        [each for (each, _), delay in zip(candidates, delays, strict=True) if delay == least]
+    )
