@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS
 from workbench.commands.workload_options import DEFAULT_WORKLOAD, Number, WorkloadOptions, workload_options
 from workbench.options import option, switch
 from workbench.simulator.capacity import Run, estimate_capacity
 from workbench.simulator.pod import PodSpec
+from workbench.simulator.replay import PickerSetup
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import at_rate, mean_rate
 
@@ -46,6 +48,14 @@ class _Separated(click.ParamType[tuple[Any, ...]]):
 )
 @click.argument("trace", default=DEFAULT_WORKLOAD, envvar="TOKENWAY_TRACE")
 @option("--pods", type=click.IntRange(1, 1024), default=8, help="How many pods.")
+@option("--prefill-pods", type=click.IntRange(0, 1024), default=0, help="More pods, which only run prompts.")
+@option(
+    "--split-min-tokens",
+    type=click.IntRange(0),
+    default=DEFAULT_SPLIT_MIN_TOKENS,
+    help="Use a prefill pod from this many uncached tokens; 0 never does.",
+)
+@switch("--kv-events", help="Feed the prefix index from the pods' cache events.")
 @option(
     "--policy",
     "policies",
@@ -84,6 +94,9 @@ class _Separated(click.ParamType[tuple[Any, ...]]):
 def command(
     trace: str,
     pods: int,
+    prefill_pods: int,
+    split_min_tokens: int,
+    kv_events: bool,
     policies: tuple[tuple[str, ...], ...],
     config_files: tuple[Path, ...],
     capacity: bool,
@@ -99,13 +112,15 @@ def command(
     if capacity and workload.rate:
         raise click.UsageError("--capacity searches for the rate, so leave out --rate")
     specs = _specs(pods, pod_speeds, pod_kv_tokens, step_noise)
+    specs += [replace(specs[index % pods], prefill_only=True) for index in range(prefill_pods)]
     configs = _configs(config_files)
     runs = _runs(trace, workload, seeds, specs)
     names = _policy_names([name for group in policies for name in group], list(configs))
+    experiment = Experiment(runs, specs, capacity, configs, PickerSetup(split_min_tokens, kv_events))
     replays = None if capacity else len(names) * sum(len(run.requests) for run in runs)
     with _progress_bar(replays, len(names)) as on_progress:
         try:
-            findings = compare(Experiment(runs, specs, capacity, configs), names, jobs, on_progress)
+            findings = compare(experiment, names, jobs, on_progress)
         except UnroutableError as error:
             raise click.ClickException(str(error)) from None
     rate = None if capacity else mean_rate(runs[0].requests)
@@ -117,6 +132,9 @@ def command(
         "non_streaming": workload.non_streaming,
         "seeds": [run.seed for run in runs],
         "pods": pods,
+        "prefill_pods": prefill_pods,
+        "split_min_tokens": split_min_tokens,
+        "kv_events": kv_events,
         "pod_speeds": pod_speeds,
         "pod_kv_tokens": pod_kv_tokens,
         "step_noise": step_noise,
@@ -190,7 +208,8 @@ def _title(settings: Mapping[str, Any]) -> str:
     seeds, pods, rate = len(settings["seeds"]), settings["pods"], settings["rate"]
     requests = (f"{seeds} x " if seeds > 1 else "") + f"{settings['requests']:,} requests"
     pace = f" at {round(rate, 3 if rate < 1 else 1):g} req/s" if rate else ""
-    return f"{Path(settings['workload']).name}: {requests}{pace} on {pods} pod{'s' * (pods > 1)}"
+    prefill = f" and {count} for prefill" if (count := settings["prefill_pods"]) else ""
+    return f"{Path(settings['workload']).name}: {requests}{pace} on {pods} pod{'s' * (pods > 1)}{prefill}"
 
 
 def _report(

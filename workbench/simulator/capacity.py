@@ -9,7 +9,7 @@ from typing import NamedTuple
 from picker.routing.policy import Policy
 from workbench.results import Result
 from workbench.simulator.pod import PodSpec
-from workbench.simulator.replay import Replay
+from workbench.simulator.replay import DEFAULT_SETUP, PickerSetup, Replay
 from workbench.workloads.request import TraceRequest, at_rate
 
 ON_TARGET_SHARE = 0.9
@@ -70,6 +70,7 @@ def find_capacity(
     share: float = ON_TARGET_SHARE,
     tolerance: float = 0.005,
     on_request: Callable[[], object] | None = None,
+    setup: PickerSetup = DEFAULT_SETUP,
 ) -> Capacity:
     """Pools the runs' requests at each rate. A good `guess` saves replays."""
 
@@ -78,7 +79,7 @@ def find_capacity(
         misses_left = _HOPELESS * (1 - share) * total if may_give_up else math.inf
         results: list[Result] = []
         for requests, seed in runs:
-            replay = Replay(specs, new_policy(), seed)
+            replay = Replay(specs, new_policy(), seed, setup)
             complete = _replay_within(replay, at_rate(requests, rate), misses_left, on_request)
             results += replay.results
             misses_left -= replay.misses

@@ -17,7 +17,7 @@ from picker.routing.policy import Policy
 from workbench.results import Result
 from workbench.simulator.capacity import Capacity, Run, find_capacity
 from workbench.simulator.pod import PodSpec
-from workbench.simulator.replay import replay
+from workbench.simulator.replay import DEFAULT_SETUP, PickerSetup, replay
 
 _POLL_SECONDS = 0.1
 
@@ -37,21 +37,25 @@ class Experiment:
     specs: Sequence[PodSpec]
     search_capacity: bool
     configs: Mapping[str, PickerConfig] = field(default_factory=dict)  # more policies, by name
+    setup: PickerSetup = DEFAULT_SETUP
 
     def run(self, policy: str, on_request: Callable[[], object]) -> Finding:
         new_policy = self.configs[policy].new_policy if policy in self.configs else POLICIES[policy]
         try:
             return self._run(new_policy, on_request)
         except RejectedError as error:
-            note = "Simulated pods have no labels, and simulated requests no headers."
+            note = "Simulated pods have no labels but the prefill role, and simulated requests no headers."
             raise UnroutableError(f"{policy}: {error} {note}") from None
 
     def _run(self, new_policy: Callable[[], Policy], on_request: Callable[[], object]) -> Finding:
         if self.search_capacity:
-            capacity = find_capacity(self.runs, self.specs, new_policy, on_request=on_request)
+            capacity = find_capacity(
+                self.runs, self.specs, new_policy, on_request=on_request, setup=self.setup
+            )
             return Finding(capacity.results, capacity)
         replays = (
-            replay(requests, self.specs, new_policy(), seed, on_request) for requests, seed in self.runs
+            replay(requests, self.specs, new_policy(), seed, on_request, self.setup)
+            for requests, seed in self.runs
         )
         return Finding([result for results in replays for result in results])
 

@@ -26,6 +26,7 @@ class PodSpec:
     max_sequences: int = 256
     step_noise: float = 0.0  # standard deviation of a step's time, as a share of it
     timing: StepTiming = StepTiming()  # noqa: RUF009 (frozen)
+    prefill_only: bool = False
 
 
 class Client(Protocol):
@@ -40,6 +41,7 @@ class Job:
     request: TraceRequest
     client: Client
     cached_tokens: int | None = None  # found at its first admission
+    received: bool = False  # its prompt came from a prefill pod, and has yet to be admitted
     computed: int = 0
     shared_blocks: int = 0
     shared_tokens: int = 0
@@ -70,9 +72,19 @@ class Pod:
     def fits(self, request: TraceRequest) -> bool:
         return request.prompt_tokens + request.output_tokens <= self._spec.kv_tokens
 
-    def submit(self, request: TraceRequest, client: Client, now: float) -> None:
-        """The pod must have been advanced to `now`."""
-        self._waiting.append(Job(request, client))
+    @property
+    def prefill_only(self) -> bool:
+        return self._spec.prefill_only
+
+    def lacking_tokens(self, request: TraceRequest) -> int:
+        found, _ = self._cache.find(request.blocks)
+        return sum(block.tokens for block in request.blocks[found:])
+
+    def submit(
+        self, request: TraceRequest, client: Client, now: float, cached_remotely: int | None = None
+    ) -> None:
+        """The pod must have been advanced to `now`. A hand-off comes with its prefill pod's cache hits."""
+        self._waiting.append(Job(request, client, cached_remotely, received=cached_remotely is not None))
         if not self.busy:
             self._clock = now
             self._begin(now)
@@ -148,7 +160,8 @@ class Pod:
         job.shared_blocks, job.shared_tokens = found, sum(block.tokens for block in hits)
         self._cache.share(hits)
         self._cache.take(known - job.shared_tokens)
-        job.computed = min(job.shared_tokens, known - 1)
+        job.computed = known - 1 if job.received else min(job.shared_tokens, known - 1)
+        job.received = False  # once preempted, it recomputes here
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
         return self._waiting.popleft()

@@ -6,6 +6,7 @@ end, and scrapes as old as its interval makes them. It never sees an output leng
 
 from collections.abc import Callable, Sequence
 from random import Random
+from typing import NamedTuple
 
 from picker.load.ledger import LeaseLimits
 from picker.payloads.reply import Usage
@@ -14,14 +15,24 @@ from picker.pool.pool import Pool
 from picker.pool.spec import EndpointSpec
 from picker.routing.dispatch import Dispatch, Outcome
 from picker.routing.policy import Policy
-from picker.routing.router import SWEEP_INTERVAL_SECONDS, Router
+from picker.routing.roles import ROLE_LABEL
+from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS, SWEEP_INTERVAL_SECONDS, Router
 from workbench.results import Result
+from workbench.simulator.handoff import Network
 from workbench.simulator.pod import Pod, PodSpec
 from workbench.workloads.request import TraceRequest
 from workbench.workloads.text import prompt_text
 
 # Bytes per token vary by this much from block to block, so that the router has to estimate.
 TEXT_UNEVENNESS = 0.15
+
+
+class PickerSetup(NamedTuple):
+    split_min_tokens: int = DEFAULT_SPLIT_MIN_TOKENS
+    kv_events: bool = False
+
+
+DEFAULT_SETUP = PickerSetup()
 
 
 class _Client:
@@ -51,22 +62,41 @@ class _Client:
 
 
 class Replay:
-    def __init__(self, specs: Sequence[PodSpec], policy: Policy, seed: int = 0) -> None:
+    def __init__(
+        self, specs: Sequence[PodSpec], policy: Policy, seed: int = 0, setup: PickerSetup = DEFAULT_SETUP
+    ) -> None:
         self._seed = seed
         self._scrape_interval = policy.scrape_interval_seconds
         self.now = self._next_sweep = self._next_scrape = 0.0
-        self.router = Router(Pool(LeaseLimits()), policy, Random(seed))
+        self.router = Router(
+            Pool(LeaseLimits()), policy, Random(seed), split_min_tokens=setup.split_min_tokens
+        )
         self.routers = [self.router]  # more when pickers are replicated
         self.pods: list[Pod] = []
+        self._prefill_pods: list[Pod] = []
+        self._network = Network()
         self.results: list[Result] = []  # in the order of finishing
         self.misses = 0
         for spec in specs:
             self.add_pod(spec)
+        if setup.kv_events:
+            from workbench.simulator.events import feed_events  # it imports this module
+
+            feed_events(self)
+
+    @property
+    def _busy(self) -> bool:
+        return self._network.busy or any(pod.busy for pod in self.pods)
 
     def add_pod(self, spec: PodSpec) -> None:
         self.pods.append(Pod(spec, Random(self._seed * 1000 + len(self.pods))))
+        self._prefill_pods = [pod for pod in self.pods if pod.prefill_only]
+        endpoints = [
+            EndpointSpec(f"pod:{index}", labels={ROLE_LABEL: "prefill"} if pod.prefill_only else {})
+            for index, pod in enumerate(self.pods)
+        ]
         for router in self.routers:
-            router.pool.update([EndpointSpec(f"pod:{index}") for index in range(len(self.pods))], self.now)
+            router.pool.update(endpoints, self.now)
 
     def submit(self, request: TraceRequest, picker: int = 0) -> None:
         router = self.routers[picker]
@@ -74,12 +104,16 @@ class Replay:
         prompt = (Segment(prompt_text(request, self._seed, TEXT_UNEVENNESS)),)
         payload = RequestPayload(Api.COMPLETIONS, (prompt,), stream=request.stream)
         dispatch = router.route(payload, None, self.now)
-        index = int(dispatch.endpoint.address.partition(":")[2])
-        if self.pods[index].fits(request):
-            self.pods[index].submit(request, _Client(self, router, request, dispatch, index), self.now)
-        else:
+        index = _index_of(dispatch.endpoint.address)
+        pod, client = self.pods[index], _Client(self, router, request, dispatch, index)
+        prefiller = self.pods[_index_of(dispatch.prefiller)] if dispatch.prefiller else None
+        if not pod.fits(request):
             router.finish(dispatch, Outcome.CLIENT_ERROR, None, self.now)
             self.record(Result(request.prompt_tokens, pod=index))
+        elif prefiller and prefiller.fits(request._replace(output_tokens=1)):
+            self._network.split(request, client, prefiller, pod, self.now)
+        else:
+            pod.submit(request, client, self.now)
 
     def record(self, result: Result) -> None:
         self.results.append(result)
@@ -87,12 +121,15 @@ class Replay:
 
     def advance(self, until: float) -> None:
         while until > self.now:
-            if not any(pod.busy for pod in self.pods):
+            if not self._busy:
                 # Nothing changes while all are idle, so only the last round of upkeep matters.
                 skip_to = until - max(self._scrape_interval, SWEEP_INTERVAL_SECONDS)
                 self._next_sweep = max(self._next_sweep, skip_to)
                 self._next_scrape = max(self._next_scrape, skip_to)
             self.now = min(until, self._next_sweep, self._next_scrape)
+            for pod in self._prefill_pods:
+                pod.advance(self.now)
+            self._network.deliver(self.now)
             for pod in self.pods:
                 pod.advance(self.now)
             if self.now >= self._next_scrape:
@@ -102,7 +139,7 @@ class Replay:
 
     def drain(self) -> None:
         # No pick is left to inform, so upkeep can be rare.
-        while any(pod.busy for pod in self.pods):
+        while self._busy:
             self._next_sweep = self._next_scrape = self.now + 1
             self.advance(self.now + 1)
 
@@ -121,14 +158,19 @@ class Replay:
             router.sweep(self.now)
 
 
+def _index_of(address: str) -> int:
+    return int(address.partition(":")[2])
+
+
 def replay(
     requests: Sequence[TraceRequest],
     specs: Sequence[PodSpec],
     policy: Policy,
     seed: int = 0,
     on_request: Callable[[], object] | None = None,
+    setup: PickerSetup = DEFAULT_SETUP,
 ) -> list[Result]:
-    run = Replay(specs, policy, seed)
+    run = Replay(specs, policy, seed, setup)
     for request in requests:
         run.submit(request)
         if on_request:
