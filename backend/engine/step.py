@@ -104,6 +104,12 @@ class BlockStore(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
-    def read_blocks(self, block_ids: Sequence[int]) -> bytes: ...
+    def read_blocks(self, block_ids: Sequence[int], num_tokens: int) -> bytes:
+        """Positions from `num_tokens` on read as zeros: they hold what an earlier request left."""
+        ...
 
     def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None: ...
+
+
+class PodRunner(Runner, BlockStore, Protocol):
+    """All that the server asks of a runner."""

@@ -1,5 +1,6 @@
 """The pool of key and value blocks on the device, and its swap space on the host."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -38,6 +39,20 @@ class KVCache:
         self._host_blocks = torch.empty(
             num_host_blocks, config.num_layers, *block, dtype=dtype, pin_memory=device.type == "cuda"
         )
+        self.block_bytes = block_size * bytes_per_token(config, dtype)
+        self.layout = (
+            f"{str(dtype).removeprefix('torch.')} {sys.byteorder}-endian layers={config.num_layers} "
+            f"tokens={block_size} keys,values heads={config.num_kv_heads} dim={config.head_dim}"
+        )
+
+    def read(self, block_ids: Sequence[int], num_tokens: int) -> bytes:
+        blocks = self._blocks[list(block_ids)].contiguous()  # a copy
+        blocks[-1, :, num_tokens - (len(block_ids) - 1) * self.block_size :] = 0
+        return blocks.view(torch.uint8).cpu().numpy().tobytes()  # numpy has no bfloat16
+
+    def write(self, block_ids: Sequence[int], data: bytes) -> None:
+        values = torch.frombuffer(bytearray(data), dtype=self._blocks.dtype).to(self._blocks.device)
+        self._blocks[list(block_ids)] = values.view(len(block_ids), *self._blocks.shape[1:])
 
     def swap_out(self, moves: Sequence[BlockMove]) -> None:
         _move(moves, self._blocks, self._host_blocks)

@@ -2,11 +2,12 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from backend.engine.step import Chunk, Draw, Runner, RunnerLimits, SampledToken, SamplingParams, StepPlan
+from backend.engine.step import Chunk, Draw, RunnerLimits, SampledToken, SamplingParams, StepPlan
 from backend.errors import StartupError
 from backend.model import sampler, sizing
 from backend.model.batch import flatten
@@ -41,6 +42,15 @@ class TorchRunner:
             max_model_len=max_model_len,
             vocab_size=vocab_size,
         )
+        self.block_layout, self.block_bytes = cache.layout, cache.block_bytes
+
+    @torch.inference_mode()
+    def read_blocks(self, block_ids: Sequence[int], num_tokens: int) -> bytes:
+        return self._cache.read(block_ids, num_tokens)
+
+    @torch.inference_mode()
+    def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
+        self._cache.write(block_ids, data)
 
     @torch.inference_mode()
     def execute(self, plan: StepPlan) -> list[SampledToken]:
@@ -83,7 +93,7 @@ def load_runner(
     gpu_memory_utilization: float = 0.9,
     kv_cache_bytes: int | None = None,
     threads: int | None = None,
-) -> Runner:
+) -> TorchRunner:
     """The cache's size is `num_blocks`, else `kv_cache_bytes`, else what suits the device's memory."""
     torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cpus()))
     try:

@@ -1,7 +1,7 @@
 """A runner with no model: it takes as long as a GPU would, and writes filler."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from backend.engine.step import Chunk, RunnerLimits, SampledToken, StepPlan, TokenLogprobs
@@ -93,6 +93,14 @@ class SimulatedRunner:
         self._sleep = sleep
         self._deadline = 0.0
         self._previous_chunks: list[Chunk] = []
+        self.block_layout = f"simulated tokens={limits.block_size}"
+        self.block_bytes = 8  # there is no KV, only enough for a hand-off to have something to carry
+
+    def read_blocks(self, block_ids: Sequence[int], num_tokens: int) -> bytes:
+        return bytes(len(block_ids) * self.block_bytes)
+
+    def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
+        pass
 
     def execute(self, plan: StepPlan) -> list[SampledToken]:
         now = self._clock()

@@ -14,7 +14,7 @@ from backend.config import BackendConfig
 from backend.engine.drafts import NgramLookup
 from backend.engine.engine import Engine
 from backend.engine.events import CacheEvent
-from backend.engine.request import Deliver, Output, Request
+from backend.engine.request import Output, Request, Reservation
 from backend.engine.scheduler import Batch
 from backend.engine.stats import IterationStats, Load
 from backend.engine.step import Runner, SampledToken
@@ -51,6 +51,20 @@ class _Add(NamedTuple):
     requests: list[Request]
 
 
+class _Expect(NamedTuple):
+    requests: list[Request]
+
+
+class _Receive(NamedTuple):
+    request: Request
+    first_token: SampledToken
+    cached_there: int
+
+
+class _PrefillHere(NamedTuple):
+    request: Request
+
+
 class _Abort(NamedTuple):
     requests: list[Request]
 
@@ -60,15 +74,19 @@ class _Call(NamedTuple):
     result: "Future[Any]"
 
 
+_Message = _Add | _Expect | _Receive | _PrefillHere | _Abort | _Call
+
+
 class EngineThread:
     def __init__(self, load: Callable[[], LoadedModel], listener: Listener, config: BackendConfig) -> None:
         self._load = load
         self._listener = listener
         self._config = config
-        self._inbox: SimpleQueue[_Add | _Abort | _Call | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._open_batches: deque[tuple[Batch, Future[list[SampledToken]]]] = deque()
         self._outputs: list[tuple[Request, Output]] = []
         self._num_received = 0
+        self._expected: set[Request] = set()  # accepted, but not in the engine while another pod prefills
         # A daemon, because neither a download nor a step can be interrupted.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.snapshot = LoadSnapshot(Load(), 0)  # replaced whole, so any thread may read it
@@ -79,6 +97,26 @@ class EngineThread:
     def add(self, requests: list[Request]) -> None:
         self._inbox.put(_Add(requests))
 
+    def expect(self, requests: list[Request]) -> None:
+        """Follow it, for each, with `reserve` and `receive`, with `prefill_here`, or with `abort`."""
+        self._inbox.put(_Expect(requests))
+
+    def reserve(self, request: Request) -> "Future[Reservation | None]":
+        def work(engine: Engine, _: LoadedModel) -> Reservation | None:
+            reservation = engine.reserve(request, partial(self._collect, request))
+            if reservation is not None:
+                self._stop_expecting(request)
+            return reservation
+
+        return self.call(work)
+
+    def receive(self, request: Request, first_token: SampledToken, cached_there: int) -> None:
+        self._inbox.put(_Receive(request, first_token, cached_there))
+
+    def prefill_here(self, request: Request) -> None:
+        """Whether or not blocks were reserved for it."""
+        self._inbox.put(_PrefillHere(request))
+
     def abort(self, requests: list[Request]) -> None:
         self._inbox.put(_Abort(requests))
 
@@ -87,11 +125,6 @@ class EngineThread:
         result: Future[Result] = Future()
         self._inbox.put(_Call(work, result))
         return result
-
-    def receiver(self, request: Request) -> Deliver:
-        """Call once for each request that enters the engine, on its thread or inside `call`."""
-        self._num_received += request.n
-        return partial(self._collect, request)
 
     def stop(self, timeout_s: float) -> bool:
         """Returns whether the thread has ended."""
@@ -129,9 +162,20 @@ class EngineThread:
                     return False
                 case _Add(requests):
                     for request in requests:
-                        engine.add(request, self.receiver(request))
+                        self._num_received += request.n
+                        engine.add(request, partial(self._collect, request))
+                case _Expect(requests):
+                    self._expected.update(requests)
+                case _Receive(request, first_token, cached_there):
+                    engine.receive(request, first_token, cached_there)
+                case _PrefillHere(request) if request in self._expected:
+                    self._stop_expecting(request)
+                    engine.add(request, partial(self._collect, request))
+                case _PrefillHere(request):
+                    engine.prefill_here(request)
                 case _Abort(requests):
                     for request in requests:
+                        self._stop_expecting(request)
                         engine.abort(request)
                 case _Call(work, result) if result.set_running_or_notify_cancel():
                     try:
@@ -139,6 +183,11 @@ class EngineThread:
                     except Exception as error:
                         result.set_exception(error)
         return True
+
+    def _stop_expecting(self, request: Request) -> None:
+        if request in self._expected:
+            self._expected.remove(request)
+            self._num_received += request.n
 
     def _collect(self, request: Request, output: Output) -> None:
         self._outputs.append((request, output))

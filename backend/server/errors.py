@@ -8,6 +8,7 @@ _TYPE_OF_STATUS = {
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     408: "RequestTimeoutError",
+    409: "ConflictError",
     413: "PayloadTooLargeError",
     429: "RateLimitError",
     500: "InternalServerError",

@@ -7,7 +7,7 @@ from typing import Any
 
 from backend.config import BackendConfig
 from backend.engine.limits import EngineLimits
-from backend.engine.step import Runner, RunnerLimits, SamplingParams
+from backend.engine.step import PodRunner, RunnerLimits, SamplingParams
 from backend.errors import StartupError
 from backend.model.simulated import SimulatedPod, SimulatedRunner, StepTiming
 from backend.server.simulated_tokenizer import SimulatedTokenizer
@@ -22,7 +22,7 @@ _CHECKPOINT_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repeti
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
-    runner: Runner
+    runner: PodRunner
     tokenizer: Tokenizer
     limits: EngineLimits
     default_sampling: SamplingParams

@@ -6,6 +6,7 @@ from backend.config import BackendConfig
 from backend.engine.request import FinishReason
 from backend.engine.stats import FinishedSample, IterationStats, Load
 from backend.engine.step import RunnerLimits
+from backend.server.handoff.protocol import Outcome
 from backend.server.histogram import Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -29,7 +30,7 @@ class Metrics:
 
         self._cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens computed or found cached.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens computed, found cached or received.")
         self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens that needed no computing.")
         self._generated_tokens = counter("generation_tokens", "Tokens generated.")
         self._preemptions = counter("num_preemptions", "Times that a request gave up its blocks.")
@@ -43,6 +44,19 @@ class Metrics:
             "max_num_queued_reqs",
             "max_num_queued_tokens",
         )
+        self._prompt_sources = self._counters(
+            "prompt_tokens_by_source",
+            "Prompt tokens, by where their KV came from.",
+            "source",
+            "local_compute",
+            "local_cache_hit",
+            "external_kv_transfer",
+        )
+        self._guesses = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
+        self._right_guesses = counter("spec_decode_num_accepted_tokens", "Tokens guessed right.")
+        self._handoffs = self._counters("handoffs", "Prompts meant for a prefill pod.", "outcome", *Outcome)
+        self._expired_handoffs = counter("handoffs_expired", "Hand-offs that no decode pod released.")
+        self._held_handoffs = gauge("handoffs_held", "Prompts whose blocks are kept for a decode pod.")
 
         self._step_tokens = histogram("iteration_tokens_total", "Tokens computed in a step.", _TOKENS)
         self._prompt_length = histogram("request_prompt_tokens", "Length of a prompt.", _TOKENS)
@@ -70,11 +84,26 @@ class Metrics:
     def count_rejection(self, reason: str) -> None:
         self._rejections[reason].inc()
 
+    def count_handoff(self, outcome: Outcome) -> None:
+        self._handoffs[outcome].inc()
+
+    def count_expired_handoff(self) -> None:
+        self._expired_handoffs.inc()
+
+    def set_held_handoffs(self, count: int) -> None:
+        self._held_handoffs.set(count)
+
     def record(self, stats: IterationStats) -> None:
+        not_computed = stats.num_cache_hits + stats.num_received_tokens
         for counter, amount in (
+            (self._prompt_sources["local_compute"], stats.num_prompt_tokens - not_computed),
+            (self._prompt_sources["local_cache_hit"], stats.num_cache_hits),
+            (self._prompt_sources["external_kv_transfer"], stats.num_received_tokens),
+            (self._guesses, stats.num_guessed_tokens),
+            (self._right_guesses, stats.num_right_guesses),
             (self._cache_queries, stats.num_cache_queries if self._config.prefix_caching else 0),
             (self._cache_hits, stats.num_cache_hits),
-            (self._cached_tokens, stats.num_cache_hits),
+            (self._cached_tokens, not_computed),
             (self._prompt_tokens, stats.num_prompt_tokens),
             (self._generated_tokens, stats.num_generated_tokens),
             (self._preemptions, stats.num_preemptions),

@@ -17,6 +17,9 @@ from backend.engine.request import Output, Request
 from backend.server import metrics, prompts
 from backend.server.bodies import BodyReader
 from backend.server.errors import ApiError
+from backend.server.handoff import protocol
+from backend.server.handoff.decode import DecodeSide
+from backend.server.handoff.prefill import PrefillSide
 from backend.server.loading import LoadedModel
 from backend.server.replies import DONE_EVENT, ChatReply, CompletionReply, Json, Reply, event
 from backend.server.requests import chat_requests, completion_requests
@@ -47,8 +50,12 @@ def build_app(service: EngineService) -> web.Application:
             web.post("/tokenize", routes.tokenize),
             web.get("/health", routes.health),
             web.get("/metrics", routes.metrics),
+            web.post(protocol.PATH, routes.offer_handoff),
+            web.get(protocol.PATH + "/{id}", routes.read_handoff),
+            web.delete(protocol.PATH + "/{id}", routes.release_handoff),
         ]
     )
+    app.on_cleanup.append(routes.close)
     return app
 
 
@@ -113,6 +120,12 @@ class _Routes:
         self._config = service.config
         self._bodies = BodyReader()
         self._started_at = int(time.time())
+        self._prefill_side = PrefillSide(service)
+        self._decode_side = DecodeSide(service)
+
+    async def close(self, app: web.Application) -> None:
+        self._prefill_side.close()
+        await self._decode_side.close()
 
     @web.middleware
     async def authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -160,6 +173,28 @@ class _Routes:
         page = self._service.metrics.render(self._service.load)
         return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
 
+    async def offer_handoff(self, request: web.Request) -> web.Response:
+        model = self._service.ready_model()
+        async with self._bodies.read(request, protocol.PrefillBody) as body:
+            kv_format = body.kv_format
+            requests = await _prepare(request, partial(completion_requests, body, model, time.monotonic()))
+        del body  # a long prompt's would be kept while it queues
+        if len(requests) != 1:
+            raise ApiError(400, "A hand-off has one prompt.", "prompt")
+        offer = await self._prefill_side.offer(requests[0], kv_format)
+        return web.Response(body=msgspec.msgpack.encode(offer), content_type="application/msgpack")
+
+    async def read_handoff(self, request: web.Request) -> web.Response:
+        try:
+            first, count = int(request.query["first"]), int(request.query["count"])
+        except (KeyError, ValueError):
+            raise ApiError(400, "The query needs the numbers `first` and `count`.") from None
+        return web.Response(body=await self._prefill_side.read(request.match_info["id"], first, count))
+
+    async def release_handoff(self, request: web.Request) -> web.Response:
+        self._prefill_side.release(request.match_info["id"])
+        return web.Response()
+
     def _model_name(self, asked: str | None) -> str:
         names = self._config.model_names
         if asked and asked not in names:
@@ -185,7 +220,8 @@ class _Routes:
         self, request: web.Request, requests: list[Request], reply: Reply
     ) -> web.StreamResponse:
         # A disconnect cancels this handler, streaming or not, and leaving the block aborts the work.
-        with self._service.generate(requests) as generation:
+        prefiller = request.headers.get(protocol.PREFILLER_HEADER)
+        with self._decode_side.generate(requests, prefiller) as generation:
             if reply.is_stream:
                 return await _stream(request, reply, generation)
             collected = [each async for outputs in generation for each in outputs]

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 
 import uvloop
@@ -66,7 +67,16 @@ async def start_http(service: EngineService, listener: socket.socket) -> web.App
 
 
 async def _run(config: BackendConfig, listener: socket.socket) -> int:
-    service = EngineService(config, partial(load_model, config))
+    with ExitStack() as stack:
+        publish = None
+        if config.kv_events_endpoint is not None:
+            from backend.server.kv_events import KvEventPublisher  # only this needs ZeroMQ
+
+            publish = stack.enter_context(closing(KvEventPublisher(config))).publish
+        return await _serve(config, EngineService(config, partial(load_model, config), publish), listener)
+
+
+async def _serve(config: BackendConfig, service: EngineService, listener: socket.socket) -> int:
     http = await start_http(service, listener)
     try:
         _on_signals(_exit_now)  # there is nothing to drain while the model loads

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from backend.config import BackendConfig
+from backend.engine.events import CacheEvent
 from backend.engine.request import Output, Request
 from backend.engine.stats import Load
 from backend.server.engine_thread import EngineThread, Report
@@ -55,11 +56,17 @@ class Generation:
 
 
 class EngineService:
-    def __init__(self, config: BackendConfig, load: Callable[[], LoadedModel]) -> None:
+    def __init__(
+        self,
+        config: BackendConfig,
+        load: Callable[[], LoadedModel],
+        publish: Callable[[list[CacheEvent]], None] | None = None,
+    ) -> None:
         self.config = config
+        self._publish = publish
         self.metrics = Metrics(config)
         self._loop = asyncio.get_running_loop()
-        self._thread = EngineThread(load, self, config)
+        self.thread = EngineThread(load, self, config)
         self._loaded: asyncio.Future[LoadedModel] = self._loop.create_future()
         self._refusal: str | None = "The model is still loading."
         self._open: dict[Request, Generation] = {}
@@ -71,7 +78,7 @@ class EngineService:
 
     async def start(self) -> None:
         """Returns once the model is ready. Raises whatever kept it from loading."""
-        self._thread.start()
+        self.thread.start()
         model = await asyncio.shield(self._loaded)
         self.metrics.describe_cache(model.limits.runner)
         self._refusal = None
@@ -85,14 +92,17 @@ class EngineService:
     @property
     def load(self) -> Load:
         """A request waits from the moment it is accepted, though the engine sees it only between steps."""
-        load, num_received = self._thread.snapshot
+        load, num_received = self.thread.snapshot
         if self.has_died:
             return Load()
         return load._replace(num_waiting=load.num_waiting + self._num_submitted - num_received)
 
     @contextmanager
-    def generate(self, requests: list[Request]) -> Iterator[Generation]:
-        """Leaving the block, for any reason, aborts whatever is unfinished."""
+    def generate(self, requests: list[Request], *, deferred: bool = False) -> Iterator[Generation]:
+        """Leaving the block, for any reason, aborts whatever is unfinished and frees any kept blocks.
+
+        Deferred requests count as waiting until the caller starts them: see `EngineThread.expect`.
+        """
         generation = Generation(requests)
         num_prompt_tokens = sum(len(request.prompt) for request in requests)
         self._admit(generation.num_unfinished, num_prompt_tokens)
@@ -100,15 +110,15 @@ class EngineService:
         self._idle.clear()
         self._num_submitted += generation.num_unfinished
         self._num_open_prompt_tokens += num_prompt_tokens
-        self._thread.add(requests)
+        (self.thread.expect if deferred else self.thread.add)(requests)
         try:
             yield generation
         finally:
             self._num_open_prompt_tokens -= num_prompt_tokens
             for request in requests:
                 del self._open[request]
-            if generation.num_unfinished:
-                self._thread.abort(requests)
+            if generation.num_unfinished or any(request.keep_kv for request in requests):
+                self.thread.abort(requests)
             if not self._open:
                 self._idle.set()
 
@@ -124,7 +134,7 @@ class EngineService:
 
     def stop(self, timeout_s: float) -> bool:
         """Returns whether the engine's thread has ended."""
-        return self._thread.stop(timeout_s)
+        return self.thread.stop(timeout_s)
 
     def on_loaded(self, model: LoadedModel) -> None:
         self._on_loop(lambda: self._loaded.set_result(model))
@@ -159,6 +169,8 @@ class EngineService:
             generation = self._open.get(request)
             if generation is not None:
                 generation.put(request, output)
+        if self._publish is not None and report.cache_events:
+            self._publish(report.cache_events)
 
     def _die(self, error: BaseException) -> None:
         if not self._loaded.done():

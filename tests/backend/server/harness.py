@@ -27,6 +27,9 @@ class Gate:
         self._passes = float("inf")
         self._changed = threading.Condition()
 
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
     def allow(self, steps=float("inf")):
         with self._changed:
             self._passes = steps
