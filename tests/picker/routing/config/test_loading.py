@@ -91,7 +91,8 @@ REFUSALS = {
     "is not a saturation detector": document(
         "queue-scorer", saturationDetector={"pluginRef": "queue-scorer"}
     ),
-    "disagg-profile-handler is not supported: .* use single": document("disagg-profile-handler"),
+    "utilization-filter is not supported: use util": document("utilization-filter"),
+    "no profile is named 'decode'": document("disagg-profile-handler"),
     "cannot load 'none.pem'": document(
         plugin("metrics-data-source", scheme="https", clientCertPath="none.pem")
     ),
@@ -127,7 +128,9 @@ def test_what_has_no_effect_gets_a_warning(message):
     assert message in warning
 
 
-@pytest.mark.parametrize("kind", [each for each in BUILDERS if each != "by-label"])
+@pytest.mark.parametrize(
+    "kind", [each for each in BUILDERS if each not in ("by-label", "pd-profile-handler")]
+)
 def test_every_type_loads_and_routes_with_its_defaults(kind):
     labels = [{"llm-d.ai/role": "encode-prefill-decode"}]
     bench = Bench(kind, labels=labels, schedulingProfiles=[profile("decode", kind)])
@@ -199,7 +202,7 @@ def test_published_files_load_or_name_what_to_use_instead(shared_data):
             loaded += 1
         except ConfigError as error:
             assert " is not supported: " in str(error) and "use " in str(error)
-    assert loaded >= 15
+    assert loaded >= 18
 
 
 async def test_a_watched_file_applies_good_changes_and_logs_each_bad_one_once(tmp_path, caplog):

@@ -1,0 +1,38 @@
+import pytest
+
+from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from workbench.simulator import handoff
+from workbench.simulator.pod import PodSpec
+from workbench.simulator.replay import PickerSetup, Replay, replay
+from workbench.workloads.request import Block, TraceRequest
+
+SPLIT = [PodSpec(), PodSpec(prefill_only=True)]
+
+
+def request(number, at, prompt, output):
+    return TraceRequest(at, (Block(number, prompt),), prompt, output)
+
+
+def run(requests, specs, **setup):
+    return replay(requests, specs, POLICIES[DEFAULT_POLICY](), setup=PickerSetup(**setup))
+
+
+def test_a_hand_off_costs_the_transfer_and_one_step():
+    requests = [request(1, 0, 8000, 5)]
+    (split,), (whole,) = run(requests, SPLIT), run(requests, SPLIT, split_min_tokens=0)
+    transfer = handoff.SETUP_SECONDS + 8000 * handoff.KV_BYTES_PER_TOKEN / handoff.LINK_BYTES_PER_SECOND
+    assert split.ttft - whole.ttft == pytest.approx(transfer + PodSpec().timing.step_s, abs=1e-3)
+
+
+def test_a_long_prompt_does_not_stall_a_reply_under_way():
+    requests = [request(1, 0, 100, 50), request(2, 0.1, 30_000, 500)]
+    assert run(requests, SPLIT)[0].tpot < run(requests, SPLIT, split_min_tokens=0)[0].tpot / 2
+
+
+def test_every_request_ends_and_the_books_empty():
+    fleet = Replay(SPLIT * 2, POLICIES[DEFAULT_POLICY]())
+    for number in range(60):
+        fleet.submit(request(number, number / 20, 100 + 150 * number, 1 + number)._replace(stream=number % 2))
+    fleet.drain()
+    assert len(fleet.results) == 60 and {each.pod for each in fleet.results} == {0, 2}
+    assert not any(each.ledger.requests for each in fleet.router.pool.ready)
