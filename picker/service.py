@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from picker.extproc.exchange import Exchange
 from picker.extproc.uploads import UploadBudget
 from picker.faults import report_fault
+from picker.kvevents.tokenizer import Tokenizer
 from picker.latency.predictor import Predictor
 from picker.latency.slo import SloRouting
 from picker.latency.trainer import Trainer
@@ -29,14 +30,16 @@ from picker.routing.config.reload import watch_config
 from picker.routing.policies import POLICIES
 from picker.routing.policy import Policy
 from picker.routing.router import SWEEP_INTERVAL_SECONDS, Router
-from picker.settings import PickerSettings, StateSettings, Surroundings
+from picker.settings import KvEventSettings, PickerSettings, StateSettings, Surroundings
 from picker.status.gauges import PoolGauges
+from picker.status.kv_events import KvEventMetrics
 from picker.status.predictions import PredictorMetrics
 from picker.status.traffic import TrafficMetrics
 from picker.status.upstream import UpstreamPoolGauges
 from picker.status.web import status_app
 
 if TYPE_CHECKING:
+    from picker.kvevents.tracker import Tracker
     from picker.replicas.sync import Sync
 
 log = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ class Picker:
             filter_by_model=routing.filter_by_model,
             honour_subset=routing.honour_subset,
             offered_fallbacks=routing.offered_fallbacks,
+            split_min_tokens=routing.split_min_tokens,
         )
         self._scraper = Scraper(self._pool, self._scrape_settings(routing.config, self._router.policy))
         uploads = UploadBudget(settings.max_body_bytes, settings.max_buffered_bytes)
@@ -69,10 +73,13 @@ class Picker:
         if self._slo:
             registry.register(PredictorMetrics(self._slo.predictor, self._slo.prospects_total))
         self._sync = self._new_sync(settings.state) if settings.state else None
+        self._tracker, tokenizer = (
+            self._new_tracking(settings.kv_events) if settings.kv_events else (None, None)
+        )
         traffic = TrafficMetrics(registry)
         self._listeners = Listeners(
             settings.listeners,
-            lambda: Exchange(self._router, uploads, traffic, time.monotonic),
+            lambda: Exchange(self._router, uploads, traffic, time.monotonic, tokenizer),
             uploads,
         )
         self._signalled = asyncio.Event()
@@ -83,6 +90,8 @@ class Picker:
             asyncio.get_running_loop().add_signal_handler(number, self._signalled.set)
         async with contextlib.AsyncExitStack() as running:
             running.push_async_callback(self._scraper.close)
+            if self._tracker:
+                running.push_async_callback(self._tracker.close)
             app = status_app(
                 self._registry, lambda: self._listeners.health.ready, self._surroundings.metrics_guard
             )
@@ -113,6 +122,8 @@ class Picker:
         work = [self._surroundings.discovery.watch(self._set_endpoints), self._sweep()]
         if self._sync:
             work.append(self._sync.run())
+        if self._tracker:
+            work.append(self._tracker.run())
         if self._slo:
             work.append(Trainer(self._slo.predictor).run())
         if config_file := self._settings.routing.config_file:
@@ -150,6 +161,14 @@ class Picker:
         log.info("joining replicas", extra={"replica": name, "state_prefix": state.prefix})
         return sync
 
+    def _new_tracking(self, settings: KvEventSettings) -> tuple["Tracker", Tokenizer]:
+        """ZeroMQ is imported only here."""
+        from picker.kvevents.tracker import Tracker
+
+        tokenizer = Tokenizer(self._pool, self._scraper.post, settings.tokenize_seconds)
+        self._registry.register(KvEventMetrics(self._pool, tokenizer))
+        return Tracker(self._pool, settings), tokenizer
+
     def _new_policy(self, config: PickerConfig | None) -> Policy:
         if config is None:
             policy = POLICIES[self._settings.routing.policy_name]()
@@ -179,6 +198,8 @@ class Picker:
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._pool.update(specs, time.monotonic())
         self._scraper.follow_pool()
+        if self._tracker:
+            self._tracker.follow_pool()
 
     async def _sweep(self) -> None:
         while True:

@@ -12,6 +12,7 @@ from picker.pool.discovery import Discovery
 from picker.pool.health import EjectionRules
 from picker.routing.catalog import Catalog
 from picker.routing.config.loader import PickerConfig
+from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS
 from picker.status.web import Guard
 
 # Runs until cancelled, and calls back whenever this replica gains or loses the lead.
@@ -38,6 +39,7 @@ class RoutingSettings:
     honour_subset: bool
     offered_fallbacks: int
     predictor_features: FeatureSet | None  # None turns the latency predictor off
+    split_min_tokens: int = DEFAULT_SPLIT_MIN_TOKENS  # 0 never splits
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,13 @@ class StateSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class KvEventSettings:
+    events_port: int  # a pod's labels win over both ports
+    replay_port: int | None
+    tokenize_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class PickerSettings:
     listeners: ListenSettings
     routing: RoutingSettings
@@ -68,3 +77,4 @@ class PickerSettings:
     drain_delay_seconds: float
     drain_seconds: float
     state: StateSettings | None = None
+    kv_events: KvEventSettings | None = None

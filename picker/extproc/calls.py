@@ -1,13 +1,16 @@
 """What a transport needs of the things that it serves."""
 
+from asyncio import Future
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 from picker.extproc.tls import Certificate
 
 # In place of an answer: the call has more slow work to do, and others should run first.
 PAUSE = b""
+# A future holds up its own call until it is done. The call reads the result, and cancels it on `close`.
+Answer = bytes | Future[Any]
 
 
 class Status(IntEnum):
@@ -34,7 +37,7 @@ class Call(Protocol):
 
     ended: bool  # once set, the transport finishes the call with OK
 
-    def receive(self, data: bytes) -> Iterable[bytes]: ...
+    def receive(self, data: bytes) -> Iterable[Answer]: ...
 
     def close(self) -> None: ...
 

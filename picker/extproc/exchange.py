@@ -9,11 +9,12 @@ from google.protobuf.message import DecodeError
 from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
-from picker.extproc.calls import CallError, Status
+from picker.extproc.calls import Answer, CallError, Status
 from picker.extproc.reply_half import ReplyHalf
 from picker.extproc.request_half import RequestHalf
 from picker.extproc.uploads import UploadBudget
 from picker.faults import report_fault
+from picker.kvevents.tokenizer import Tokenizer
 from picker.payloads.reply import Usage
 from picker.routing.dispatch import Outcome
 from picker.routing.router import Router
@@ -25,18 +26,23 @@ log = logging.getLogger(__name__)
 
 class Exchange:
     def __init__(
-        self, router: Router, budget: UploadBudget, metrics: TrafficMetrics, clock: Callable[[], float]
+        self,
+        router: Router,
+        budget: UploadBudget,
+        metrics: TrafficMetrics,
+        clock: Callable[[], float],
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         self._router = router
         self._metrics = metrics
         self._clock = clock
-        self._request = RequestHalf(router, budget)
+        self._request = RequestHalf(router, budget, clock, tokenizer)
         self._reply: ReplyHalf | None = None
         self._reply_mode = wire.FULL_DUPLEX_STREAMED
         self._settled = False
         self.ended = False
 
-    def receive(self, data: bytes) -> Iterable[bytes]:
+    def receive(self, data: bytes) -> Iterable[Answer]:
         try:
             message = wire.ProcessingRequest.FromString(data)
         except DecodeError:
@@ -61,7 +67,7 @@ class Exchange:
         else:
             self._settle(self._reply.outcome(complete=self._reply_mode == wire.NONE))
 
-    def _answer(self, message: wire.ProcessingRequest) -> Iterator[bytes]:
+    def _answer(self, message: wire.ProcessingRequest) -> Iterator[Answer]:
         try:
             yield from self._handle(message, self._clock())
         except RejectedError as error:
@@ -71,7 +77,7 @@ class Exchange:
             self._request.close()
             yield answers.rejection(error)
 
-    def _handle(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+    def _handle(self, message: wire.ProcessingRequest, now: float) -> Iterable[Answer]:
         kind = message.WhichOneof("request")
         if message.HasField("protocol_config"):
             self._reply_mode = message.protocol_config.response_body_mode

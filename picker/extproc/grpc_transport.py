@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 import grpc
 
-from picker.extproc.calls import PAUSE, Call, CallError, Methods, Status
+from picker.extproc.calls import PAUSE, Answer, Call, CallError, Methods, Status
 from picker.extproc.tls import Certificate
 from picker.pool.address import format_address
 
@@ -51,7 +51,7 @@ def _credentials(certificate: Certificate) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(current(), before_handshake)  # type: ignore[arg-type]
 
 
-def _answers(call: Call, message: bytes) -> Iterator[bytes]:
+def _answers(call: Call, message: bytes) -> Iterator[Answer]:
     try:
         yield from call.receive(message)
     except CallError:
@@ -69,7 +69,10 @@ def _handler(new_call: Callable[[], Call]) -> "grpc.RpcMethodHandler[bytes, byte
         try:
             async for message in messages:
                 for answer in _answers(call, message):
-                    await (asyncio.sleep(0) if answer == PAUSE else context.write(answer))
+                    if isinstance(answer, bytes):
+                        await (asyncio.sleep(0) if answer == PAUSE else context.write(answer))
+                    else:
+                        await asyncio.wait([answer])
                 if call.ended:
                     return
         except CallError as error:

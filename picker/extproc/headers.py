@@ -16,6 +16,7 @@ SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 OWN_NAMESPACE = "tokenway"
 ATTEMPT_KEYS = ("first", "second")
 UPSTREAM_ADDRESS = "upstream.address"
+PREFILLER = "x-prefiller-host-port"
 REQUEST_ID = "x-request-id"
 OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")  # the first wins
@@ -29,7 +30,7 @@ RESERVED = (
     SUBSET,
     SERVED,
     "x-gateway-destination-endpoint-scores",
-    "x-prefiller-host-port",
+    PREFILLER,
     "x-encoder-hosts-ports",
     "x-data-parallel-host-port",
     "x-kv-cache-source-host-port",

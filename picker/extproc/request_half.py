@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import logging
 import uuid
-from collections.abc import Iterable, Iterator
+from asyncio import Future
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
-from picker.extproc.calls import PAUSE
+from picker.extproc.calls import PAUSE, Answer
 from picker.extproc.uploads import Upload, UploadBudget
 from picker.faults import report_fault
+from picker.kvevents.tokenizer import Prompts, Tokenizer
 from picker.load.demand import Hints
+from picker.payloads.json_text import Body
 from picker.payloads.reader import opaque_payload, read_request
 from picker.payloads.request import MalformedBodyError, RequestPayload
 from picker.payloads.rewrite import ModelRestorer, rewrite_model
@@ -33,7 +36,12 @@ class RequestHalf:
     BUFFERED: in the answer to the body. STREAMED and NONE: at the headers, without the body.
     """
 
-    def __init__(self, router: Router, budget: UploadBudget) -> None:
+    def __init__(
+        self, router: Router, budget: UploadBudget, clock: Callable[[], float], tokenizer: Tokenizer | None
+    ) -> None:
+        self._clock, self._tokenizer = clock, tokenizer
+        self._tokenizing: Future[Prompts] | None = None
+        self._prompts: Prompts = ()
         self._router = router
         self._budget = budget
         self._upload = Upload(budget)
@@ -69,7 +77,7 @@ class RequestHalf:
         _warn_of_blind_mode(self._mode)
         return [self._route("request_headers", opaque_payload(declared_bytes), now)]
 
-    def on_body(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+    def on_body(self, message: wire.ProcessingRequest, now: float) -> Iterable[Answer]:
         chunk, last = message.request_body.body, message.request_body.end_of_stream
         if self._body_ended:
             return ()  # some Envoy releases deliver the final chunk twice
@@ -85,10 +93,10 @@ class RequestHalf:
         if (subset := headers.read_subset(message)) is not None:
             self._subset = subset
         if self._mode in _BUFFERED_MODES:
-            return [self._route_buffered(now, whole=last or self._mode == wire.BUFFERED)]
+            return self._route_buffered(now, whole=last or self._mode == wire.BUFFERED)
         return self._route_duplex(now, trailers_follow=False) if last else ()
 
-    def on_trailers(self, now: float) -> Iterator[bytes]:
+    def on_trailers(self, now: float) -> Iterator[Answer]:
         if self.dispatch is None:
             if self._mode != wire.FULL_DUPLEX_STREAMED:
                 raise RejectedError(400, "empty_body", "The request has trailers but no body.")
@@ -99,9 +107,11 @@ class RequestHalf:
         yield answers.REQUEST_TRAILERS
 
     def close(self) -> None:
+        if self._tokenizing:
+            self._tokenizing.cancel()
         self._upload.discard()
 
-    def _route_duplex(self, now: float, *, trailers_follow: bool) -> Iterator[bytes]:
+    def _route_duplex(self, now: float, *, trailers_follow: bool) -> Iterator[Answer]:
         slow = len(self._upload.body) > _SLOW_BODY_BYTES
         if slow:
             yield PAUSE
@@ -109,6 +119,8 @@ class RequestHalf:
         if slow:
             yield PAUSE
         body = rewritten or self._upload.body
+        if self._tokenizer:
+            now = yield from self._tokenize(self._tokenizer, payload, body)
         # HTTP/1.1 can carry trailers only after a chunked body.
         if not trailers_follow:
             self._new_headers["content-length"] = str(len(body))
@@ -118,14 +130,32 @@ class RequestHalf:
             yield from answers.pieces("request_body", body, last=not trailers_follow)
         self._upload.discard()
 
-    def _route_buffered(self, now: float, *, whole: bool) -> bytes:
+    def _route_buffered(self, now: float, *, whole: bool) -> Iterator[Answer]:
         payload, rewritten = opaque_payload(len(self._upload.body)), None
         if whole:
             payload, rewritten = self._apply_rewrite(self._read_body())
+            if self._tokenizer:
+                now = yield from self._tokenize(self._tokenizer, payload, rewritten or self._upload.body)
         if rewritten:
             self._new_headers["content-length"] = str(len(rewritten))
         self._upload.discard()
-        return self._route("request_body", payload, now, rewritten)
+        yield self._route("request_body", payload, now, rewritten)
+
+    def _tokenize(
+        self, tokenizer: Tokenizer, payload: RequestPayload, body: Body
+    ) -> Generator[Answer, None, float]:
+        """Returns the time at which it was done. The pick comes after, so it sees the load of that moment."""
+        try:
+            prompts = tokenizer.prompts_of(payload, body, self._subset)
+        except Exception:
+            report_fault("tokenize")
+            prompts = ()
+        if isinstance(prompts, Future):
+            self._tokenizing = prompts
+            yield prompts
+            prompts = () if prompts.cancelled() else prompts.result()
+        self._prompts = prompts
+        return self._clock()
 
     def _book_late(self, dispatch: Dispatch, now: float) -> None:
         payload = self._read_body()
@@ -144,6 +174,8 @@ class RequestHalf:
                 self._new_headers.update(mark(dispatch.demand, dispatch.endpoint))
         except Exception:
             report_fault("request")
+        if dispatch.prefiller is not None:
+            self._new_headers[headers.PREFILLER] = dispatch.prefiller
         diverted = self._new_headers.get(headers.DESTINATION)
         self.diverted = diverted is not None
         # The client's model name cannot be put back into a compressed reply.
@@ -160,7 +192,7 @@ class RequestHalf:
     def _hints(self) -> Hints:
         objective = headers.read_either(self._headers, headers.OBJECTIVE) or ""
         priority = self._router.catalog.priorities.get(objective, 0)
-        return Hints(headers.read_targets(self._headers), priority, self._headers)
+        return Hints(headers.read_targets(self._headers), priority, self._headers, self._prompts)
 
     def _read_body(self) -> RequestPayload:
         body = self._upload.body

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
+from picker.kvevents.tokens import TokenPrompt
 from picker.load.lengths import OutputLengths
 from picker.load.prefix import MAX_BLOCKS_PER_PROMPT, BlockChain, chain_seed, hash_prompt
 from picker.payloads.request import Api, RequestPayload
@@ -33,6 +34,7 @@ class Hints(NamedTuple):
     targets: Targets = NO_TARGETS
     priority: int = 0  # of its InferenceObjective; below 0 is sheddable
     headers: Mapping[str, str] = MappingProxyType({})  # lower-case names
+    prompts: tuple[TokenPrompt, ...] = ()  # the real tokens of all its prompts, or of none
 
 
 NO_HINTS = Hints()
@@ -107,16 +109,22 @@ class DemandEstimator:
         sequences = len(payload.prompts) * payload.samples
         limit = payload.max_output_tokens
         expected = sizes.lengths.mean if limit is None else min(limit, sizes.lengths.mean)
+        tokens = round(known_tokens + text_bytes * sizes.tokens_per_byte + template_tokens)
+        chains = _chains(payload, sizes.tokens_per_byte)
+        if hints.prompts:
+            tokens = sum(prompt.tokens for prompt in hints.prompts)
+            for chain, prompt in zip(chains, hints.prompts, strict=False):
+                chain.exact = prompt
         return Demand(
             api=payload.api,
             model=payload.model,
             stream=payload.stream,
             sequences=sequences,
-            prompt_tokens=max(1, round(known_tokens + text_bytes * sizes.tokens_per_byte + template_tokens)),
+            prompt_tokens=max(1, tokens),
             max_output_tokens=None if limit is None else limit * sequences,
             expected_output_tokens=expected * sequences,
             lengths=sizes.lengths,
-            chains=_chains(payload, sizes.tokens_per_byte),
+            chains=chains,
             text_bytes=0 if known_tokens else text_bytes,
             prompts=len(payload.prompts),
             at=now,

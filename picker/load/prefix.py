@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from picker.kvevents.tokens import TokenPrompt
 from picker.payloads.request import Prompt
 
 MIN_BLOCK_BYTES = 64
@@ -18,11 +19,15 @@ POPULARITY_WINDOW = 32  # prompts
 DEFAULT_CAPACITY_TOKENS = 400_000  # until the pod reports its own
 
 
-class BlockChain(NamedTuple):
-    """A prompt cut into blocks. Each hash stands for its block and everything before it."""
-
+class _Blocks(NamedTuple):
     hashes: list[int]
     token_offsets: list[int]  # where each block starts, then where the last one ends
+
+
+class BlockChain(_Blocks):
+    """A prompt cut into blocks. Each hash stands for its block and everything before it."""
+
+    exact: TokenPrompt | None = None  # the same prompt's real tokens, if they are known
 
     def head(self, tokens: int) -> "BlockChain":
         blocks = bisect_right(self.token_offsets, tokens) - 1

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from picker.kvevents.index import ExactIndex
 from picker.latency.learner import EndpointCosts, PoolCosts
 from picker.load.ledger import Census, Lease, LeaseLimits, Ledger
 from picker.load.prefix import BlockChain, PrefixIndex
@@ -47,7 +48,8 @@ class Endpoint:
         self.spec = spec
         self.address = spec.address
         self.ledger = Ledger(limits, now)
-        self.prefixes = PrefixIndex()
+        self.prefixes = PrefixIndex()  # kept up even beside an exact index, which can fail at any time
+        self.exact: ExactIndex | None = None
         self.prefix_changes: deque[PrefixChange] | None = None  # for other replicas, if there are any
         self.books_doubted_at = -math.inf  # when it last held leases of a replica that had gone quiet
         self.speed = EndpointCosts(pool_costs, now)
@@ -71,14 +73,23 @@ class Endpoint:
     def place(self, chains: Sequence[BlockChain]) -> None:
         for chain in chains:
             self.prefixes.add(chain)
+            if chain.exact and self.exact is not None:
+                self.exact.speculate(chain.exact)
         if self.prefix_changes is not None:
             self.prefix_changes.append(PrefixChange(self, chains, withdrawn=False))
 
     def withdraw(self, chains: Sequence[BlockChain]) -> None:
         for chain in chains:
             self.prefixes.withdraw(chain)
+            if chain.exact and self.exact is not None:
+                self.exact.withdraw(chain.exact)
         if self.prefix_changes is not None:
             self.prefix_changes.append(PrefixChange(self, chains, withdrawn=True))
+
+    def tick_exact(self, now: float) -> None:
+        if self.exact is not None:
+            prefilling = bool(self.ledger.prefill_tokens or self.report.waiting)
+            self.exact.tick(now, prefilling=prefilling, capacity_tokens=self.prefixes.capacity_tokens)
 
     def book_foreign(self, lease: Lease, now: float) -> None:
         self.ledger.book_foreign(lease, now)

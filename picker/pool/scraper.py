@@ -70,6 +70,21 @@ class Scraper:
         while self._unasked:
             await asyncio.sleep(0.01)
 
+    async def post(self, endpoint: Endpoint, path: str, body: bytes) -> bytes | None:
+        """Sends JSON to the serving port, with the scrapes' key and TLS. The caller limits the time."""
+        try:
+            async with self._session.post(
+                self._url(endpoint, path, None),
+                data=body,
+                allow_redirects=False,
+                headers={"content-type": "application/json", **(self._headers or {})},
+                ssl=self._tls or True,
+                timeout=aiohttp.ClientTimeout(),
+            ) as response:
+                return await _read_page(response)
+        except aiohttp.ClientError:
+            return None
+
     async def close(self) -> None:
         for watcher in self._watchers.values():
             watcher.cancel()
@@ -163,18 +178,22 @@ class Scraper:
             ) as response:
                 if port is None:
                     _set_reachable(endpoint, True)
-                page = bytearray()
-                async for chunk in response.content.iter_any():
-                    page += chunk
-                    if len(page) > MAX_PAGE_BYTES:
-                        return None
-                return bytes(page) if response.status == 200 else None
+                return await _read_page(response)
         except aiohttp.ClientConnectorError as error:
             if port is None:
                 _set_reachable(endpoint, isinstance(error, aiohttp.ClientSSLError))
         except (aiohttp.ClientError, TimeoutError):
             pass  # shows as a growing scrape age
         return None
+
+
+async def _read_page(response: aiohttp.ClientResponse) -> bytes | None:
+    page = bytearray()
+    async for chunk in response.content.iter_any():
+        page += chunk
+        if len(page) > MAX_PAGE_BYTES:
+            return None
+    return bytes(page) if response.status == 200 else None
 
 
 def _set_reachable(endpoint: Endpoint, reachable: bool) -> None:

@@ -4,9 +4,17 @@ from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 
 
-def cached_tokens_on(endpoint: Endpoint, demand: Demand) -> int:
+def matched_tokens_on(endpoint: Endpoint, demand: Demand) -> int:
+    """By the pod's KV events where they can be trusted, else by the estimate."""
     matched = 0
     for chain in demand.chains:
-        matched += endpoint.prefixes.matched_tokens(chain)
+        exact = None
+        if chain.exact and endpoint.exact is not None:
+            exact = endpoint.exact.matched_tokens(chain.exact)
+        matched += endpoint.prefixes.matched_tokens(chain) if exact is None else exact
+    return matched
+
+
+def cached_tokens_on(endpoint: Endpoint, demand: Demand) -> int:
     # A pod always computes the last token, for its logits.
-    return min(matched, demand.prompt_tokens - 1)
+    return min(matched_tokens_on(endpoint, demand), demand.prompt_tokens - 1)

@@ -17,8 +17,16 @@ from picker.load.ledger import LeaseLimits
 from picker.pool.health import EjectionRules
 from picker.routing.config.loader import ConfigError, PickerConfig, load_config, read_config
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS
 from picker.service import Picker
-from picker.settings import PickerSettings, RoutingSettings, ScrapeFlags, StateSettings, Surroundings
+from picker.settings import (
+    KvEventSettings,
+    PickerSettings,
+    RoutingSettings,
+    ScrapeFlags,
+    StateSettings,
+    Surroundings,
+)
 from workbench.commands.picker_discovery import discovery_options, finds_pods_in_cluster, surroundings_from
 from workbench.commands.picker_upstream import apply_upstream_flags, pod_metrics_overrides, upstream_options
 from workbench.logs import log_options
@@ -52,6 +60,17 @@ _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 @switch("--filter-by-model", default=True, help="Route only to pods that list the request's model.")
 @switch("--latency-predictor", default=True, help="Learn latencies, and route by SLO headers.")
 @option("--fallback-endpoints", type=click.IntRange(0, 8), default=0, help="Offered to gateways that retry.")
+@option(
+    "--split-min-tokens",
+    type=click.IntRange(0),
+    default=DEFAULT_SPLIT_MIN_TOKENS,
+    help="Uncached tokens from which a prefill pod runs the prompt; 0 never splits.",
+)
+@option(
+    "--kv-events-port", type=PORT, help="Track caches exactly, from the KV events on this port of each pod."
+)
+@option("--kv-replay-port", type=PORT, help="Where pods replay the events that were missed.")
+@option("--tokenize-timeout", type=Duration(), default="250ms", help="Then the prefix estimate is used.")
 @option(
     "--eject-after-failures",
     type=click.IntRange(0),
@@ -110,7 +129,16 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
         max_buffered_bytes=flags["max_buffered_size"],
         drain_delay_seconds=usual_delay if flags["drain_delay"] is None else flags["drain_delay"],
         drain_seconds=flags["drain_timeout"],
+        kv_events=_kv_events(flags),
     )
+
+
+def _kv_events(flags: dict[str, Any]) -> KvEventSettings | None:
+    if flags["kv_events_port"] is not None:
+        return KvEventSettings(flags["kv_events_port"], flags["kv_replay_port"], flags["tokenize_timeout"])
+    if flags["kv_replay_port"] is not None:
+        raise click.UsageError("--kv-replay-port needs --kv-events-port")
+    return None
 
 
 def _state(flags: dict[str, Any], surroundings: Surroundings) -> StateSettings | None:
@@ -170,6 +198,7 @@ def _routing(flags: dict[str, Any]) -> RoutingSettings:
         honour_subset=not flags["disable_endpoint_subset_filter"],
         offered_fallbacks=flags["fallback_endpoints"],
         predictor_features=FeatureSet.from_environment(os.environ) if flags["latency_predictor"] else None,
+        split_min_tokens=flags["split_min_tokens"],
     )
 
 

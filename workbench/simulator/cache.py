@@ -16,6 +16,9 @@ class BlockCache:
         self._idle_tokens = 0
         self._next_unshared_id = -1
 
+    def __contains__(self, block_id: int) -> bool:
+        return block_id in self._users or block_id in self._idle
+
     def find(self, blocks: Sequence[Block]) -> tuple[int, int]:
         """How many leading blocks are here, and how many of their tokens others are using."""
         tokens_in_use = 0

@@ -4,6 +4,7 @@ A stream whose answers cannot be sent is fed no more messages and given no more 
 client slows its own pod and nobody else. The connection's window is always given back.
 """
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Streams:
         self._initial_window = frames.DEFAULT_WINDOW
         self._turn_bytes = TURN_BYTES
         self.max_frame_bytes = frames.DEFAULT_FRAME_BYTES
+        self.ask_for_turn: Callable[[], None] = lambda: None  # when work turns up between reads
 
     @property
     def wants_turn(self) -> bool:
@@ -159,9 +161,13 @@ class Streams:
         """Whether all of them are out."""
         if stream.answers is None:
             return True
-        if stream.unsent and not self._send(stream, stream.unsent):
+        if stream.waiting or (stream.unsent and not self._send(stream, stream.unsent)):
             return False
         for answer in stream.answers:
+            if not isinstance(answer, bytes):
+                stream.waiting = True
+                answer.add_done_callback(functools.partial(self._resume, stream))
+                return False
             if answer == PAUSE:
                 self._blocked[stream] = None
                 return False
@@ -172,6 +178,12 @@ class Streams:
                 return False
         stream.answers = None
         return True
+
+    def _resume(self, stream: Stream, _future: object) -> None:
+        stream.waiting = False
+        if self.open.get(stream.id) is stream:
+            self._blocked[stream] = None
+            self.ask_for_turn()
 
     def _send(self, stream: Stream, data: bytes | memoryview) -> bool:
         size = len(data)

@@ -27,6 +27,7 @@ class _Socket(asyncio.Protocol):
 
     def __init__(self, connection: Connection, everyone: set["_Socket"]) -> None:
         self._connection = connection
+        connection.streams.ask_for_turn = self._schedule_turn
         self._everyone = everyone
         self._writable = True
         self._turn_is_due = False
@@ -56,6 +57,7 @@ class _Socket(asyncio.Protocol):
         if self._deadline:
             self._deadline.cancel()
         self._connection.close()
+        self._connection.streams.ask_for_turn = lambda: None  # breaks the reference cycle
         if self._connection.error:
             log.warning("bad HTTP/2 from a peer", extra={"error": str(self._connection.error)})
 

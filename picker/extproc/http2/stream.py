@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from picker.extproc.calls import Call, CallError, Status
+from picker.extproc.calls import Answer, Call, CallError, Status
 
 PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its length
 
@@ -17,7 +17,8 @@ class Stream:
     uncredited: int = 0  # received bytes that the peer has not been given window for again
     inbox: bytearray = field(default_factory=bytearray)
     # One message is answered at a time. The rest wait in the inbox, which the window bounds.
-    answers: Iterator[bytes] | None = None
+    answers: Iterator[Answer] | None = None
+    waiting: bool = False  # for a future among its answers
     unsent: bytes | memoryview = b""
     head_sent: bool = False
     peer_ended: bool = False

@@ -7,6 +7,7 @@ from picker.latency.features import Measure
 from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 from picker.routing.baselines import OwnIndex
+from picker.routing.cached import matched_tokens_on
 from picker.routing.config.document import did_you_mean, quote
 from picker.routing.config.fields import Fields
 from picker.routing.config.load import tokens_in_flight
@@ -65,17 +66,23 @@ def approximate_producer(parameters: Fields, shared: Shared) -> Plugin:
     return Plugin(observer=index)
 
 
+def _match_precisely(demand: Demand, candidates: Sequence[Candidate]) -> list[Match]:
+    total = sum(chain.exact.tokens if chain.exact else chain.token_offsets[-1] for chain in demand.chains)
+    matched = (matched_tokens_on(endpoint, demand) for endpoint, _ in candidates)
+    return [Match(tokens, min(1.0, tokens / (total or 1))) for tokens in matched]
+
+
 def precise_producer(parameters: Fields, shared: Shared) -> Plugin:
-    parameters.warn("runs on Tokenway's estimated prefix index: the pods' KV events are not read")
+    parameters.warn("runs on Tokenway's estimated prefix index unless --kv-events-port is given")
     parameters.ignore(
         "tokenProcessorConfig",
         "indexerConfig",
         "kvEventsConfig",
         "speculativeIndexing",
         "speculativeTTL",
-        because="the index is estimated from the requests",
+        because="the picker's flags set up KV events",
     )
-    shared.matchers[parameters.place] = _matcher(None)
+    shared.matchers[parameters.place] = _match_precisely
     return Plugin()
 
 

@@ -1,0 +1,34 @@
+"""A prompt's real token ids, and our own chained hashes of their blocks."""
+
+from xxhash import xxh3_64_intdigest
+
+TOKEN_BYTES = 4
+MAX_HASHED_BLOCKS = 16_384
+_MAX_BLOCK_SIZES = 4
+
+
+def token_seed(adapter: str, cache_salt: str) -> int:
+    """The base model is the empty adapter: its aliases share one cache, and events do not name it."""
+    name, salt = (text.encode(errors="surrogatepass") for text in (adapter, cache_salt))
+    return xxh3_64_intdigest(salt, xxh3_64_intdigest(name))
+
+
+class TokenPrompt:
+    __slots__ = ("_data", "_hashes", "adapter", "cache_salt", "tokens")
+
+    def __init__(self, data: bytes, adapter: str = "", cache_salt: str = "") -> None:
+        self._data = data
+        self._hashes: dict[int, list[int]] = {}
+        self.tokens = len(data) // TOKEN_BYTES
+        self.adapter, self.cache_salt = adapter, cache_salt
+
+    def hashes(self, block_tokens: int) -> list[int]:
+        """Of its full blocks. Pods may differ in block size, so each size is hashed on first use."""
+        if (hashes := self._hashes.get(block_tokens)) is None:
+            data, step = self._data, block_tokens * TOKEN_BYTES
+            seed = token_seed(self.adapter, self.cache_salt)
+            starts = range(0, len(data) - step + 1, step)[:MAX_HASHED_BLOCKS]
+            hashes = [seed := xxh3_64_intdigest(data[start : start + step], seed) for start in starts]
+            if len(self._hashes) < _MAX_BLOCK_SIZES:
+                self._hashes[block_tokens] = hashes
+        return hashes
