@@ -140,8 +140,9 @@ class _ActiveBlocks:
 
     def add(self, demand: Demand) -> None:
         self.tokens += _unindexed_tokens(demand)
-        for hashes, offsets in demand.chains:
-            for index, block in enumerate(hashes):
+        for chain in demand.chains:
+            offsets = chain.token_offsets
+            for index, block in enumerate(chain.hashes):
                 if block not in self.users:
                     self._sizes[block] = size = offsets[index + 1] - offsets[index]
                     self.tokens += size
