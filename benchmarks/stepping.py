@@ -19,7 +19,7 @@ MODES = {
 }
 _PASSAGE = (
     "The harbour opens at six, and the first ferry leaves for the northern islands twenty minutes later. "
-    "Passengers with bicycles board last, through the lower gate, and should keep their tickets until the end. "
+    "Passengers with bicycles board last, through the lower gate, and should keep their tickets. "
     "In winter the second crossing is cancelled whenever the wind turns east."
 )
 # Prompts that are sent together.
