@@ -51,6 +51,8 @@ class PrefillSide:
     async def read(self, handoff_id: str, first: int, count: int) -> bytes:
         """`count` of the prompt's blocks, from its `first`."""
         held = self._find(handoff_id)
+        if self._service.has_died:  # nothing would answer the call
+            raise ApiError(503, "The engine has died.")
         held.expiry.cancel()
         held.expiry = self._expire_later(handoff_id)
 
