@@ -17,7 +17,7 @@ run: install
 	@exec $(BIN)/tokenway up $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Runs on a real control plane. Programs that are not on PATH come from conda-forge.
 test-cluster: install

@@ -1,13 +1,20 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from workbench import processes
 
 # Seeded and free of deadlines, so that a run gives the same result on any machine.
 settings.register_profile(
     "tokenway", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("tokenway")
+
+# Each worker has ports of its own, as another could take a free one before its server starts.
+_FIRST_PORT = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 3 * 3000
+processes.PORT_RANGE = (_FIRST_PORT, _FIRST_PORT + 3000)
 
 
 @pytest.fixture(scope="session")

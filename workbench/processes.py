@@ -15,7 +15,7 @@ from typing import IO, Self
 
 _PR_SET_PDEATHSIG = 1
 # Below the range that kernels give to outgoing connections, which could take a port before its server does.
-_PORT_RANGE = (20_000, 32_000)
+PORT_RANGE = (20_000, 32_000)
 _handed_out_ports: set[int] = set()
 
 
@@ -38,7 +38,7 @@ def claim_port(host: str, port: int) -> int:
 
 def free_port(preferred: int | None = None) -> int:
     """A loopback port that is free now, and that this process has not handed out before."""
-    for port in filter(None, [preferred, *random.SystemRandom().sample(range(*_PORT_RANGE), 200)]):
+    for port in filter(None, [preferred, *random.SystemRandom().sample(range(*PORT_RANGE), 200)]):
         with contextlib.suppress(LaunchError):
             return claim_port("127.0.0.1", port)
     raise LaunchError("found no free port on 127.0.0.1")
