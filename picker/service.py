@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from picker.extproc.exchange import Exchange
 from picker.extproc.uploads import UploadBudget
 from picker.faults import report_fault
+from picker.kvevents.local_tokenizer import LocalTokenizer
 from picker.kvevents.tokenizer import Tokenizer
 from picker.latency.predictor import Predictor
 from picker.latency.slo import SloRouting
@@ -73,9 +74,10 @@ class Picker:
         if self._slo:
             registry.register(PredictorMetrics(self._slo.predictor, self._slo.prospects_total))
         self._sync = self._new_sync(settings.state) if settings.state else None
-        self._tracker, tokenizer = (
-            self._new_tracking(settings.kv_events) if settings.kv_events else (None, None)
-        )
+        self._tracker: Tracker | None = None
+        tokenizer = None
+        if settings.kv_events:
+            self._tracker, tokenizer = self._new_tracking(settings.kv_events)
         traffic = TrafficMetrics(registry)
         self._listeners = Listeners(
             settings.listeners,
@@ -165,7 +167,8 @@ class Picker:
         """ZeroMQ is imported only here."""
         from picker.kvevents.tracker import Tracker
 
-        tokenizer = Tokenizer(self._pool, self._scraper.post, settings.tokenize_seconds)
+        local = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
+        tokenizer = Tokenizer(self._pool, self._scraper.post, settings.tokenize_seconds, local)
         self._registry.register(KvEventMetrics(self._pool, tokenizer))
         return Tracker(self._pool, settings), tokenizer
 

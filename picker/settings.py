@@ -63,6 +63,7 @@ class KvEventSettings:
     events_port: int  # a pod's labels win over both ports
     replay_port: int | None
     tokenize_seconds: float
+    tokenizer: str | None  # a name or folder; None asks the pods
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Gets a request's real token ids, from the request itself or from a pod's /tokenize."""
+"""Gets a request's real token ids, from the request itself, a local tokenizer or a pod's /tokenize."""
 
 import asyncio
 from array import array
@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Collection
 import msgspec
 
 from picker.faults import report_fault
+from picker.kvevents.local_tokenizer import LocalTokenizer
 from picker.kvevents.tokens import TOKEN_BYTES, TokenPrompt
 from picker.load.demand import MAX_INDEXED_PROMPTS
 from picker.payloads.json_text import Body
@@ -36,7 +37,10 @@ class _Reply(msgspec.Struct):
 
 
 class Tokenizer:
-    def __init__(self, pool: Pool, post: Post, timeout_seconds: float) -> None:
+    def __init__(
+        self, pool: Pool, post: Post, timeout_seconds: float, local: LocalTokenizer | None = None
+    ) -> None:
+        self._local = local
         self._pool, self._post, self._timeout_seconds = pool, post, timeout_seconds
         self._asking: set[asyncio.Future[Prompts]] = set()
         self._turn = 0
@@ -80,8 +84,11 @@ class Tokenizer:
         reason = "error"
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                reply = await self._post(pod, "/tokenize", _question(api, body))
-            if reply is not None and (tokens := msgspec.json.decode(reply, type=_Reply).tokens):
+                question = _question(api, body)
+                tokens = await self._local.encode(question) if self._local else None
+                if tokens is None and (reply := await self._post(pod, "/tokenize", question)) is not None:
+                    tokens = msgspec.json.decode(reply, type=_Reply).tokens
+            if tokens:
                 return (TokenPrompt(array("I", tokens).tobytes(), adapter, salt),)
         except TimeoutError:
             reason = "timeout"
@@ -96,6 +103,6 @@ class Tokenizer:
 def _question(api: Api, body: bytes) -> bytes:
     """The values are copied undecoded."""
     fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    if api is Api.COMPLETIONS and memoryview(fields.get("prompt", b""))[:1] == b"[":
+    if api is Api.COMPLETIONS and bytes(fields.get("prompt", b"")).startswith(b"["):
         fields["prompt"] = msgspec.json.decode(fields["prompt"], type=tuple[msgspec.Raw])[0]
     return msgspec.json.encode({key: fields[key] for key in _PASSED_ON[api] if key in fields})

@@ -70,6 +70,7 @@ _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
     "--kv-events-port", type=PORT, help="Track caches exactly, from the KV events on this port of each pod."
 )
 @option("--kv-replay-port", type=PORT, help="Where pods replay the events that were missed.")
+@option("--tokenizer", metavar="NAME_OR_FOLDER", help="The pool's tokenizer.  [default: the pods' /tokenize]")
 @option("--tokenize-timeout", type=Duration(), default="250ms", help="Then the prefix estimate is used.")
 @option(
     "--eject-after-failures",
@@ -135,9 +136,11 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
 
 def _kv_events(flags: dict[str, Any]) -> KvEventSettings | None:
     if flags["kv_events_port"] is not None:
-        return KvEventSettings(flags["kv_events_port"], flags["kv_replay_port"], flags["tokenize_timeout"])
-    if flags["kv_replay_port"] is not None:
-        raise click.UsageError("--kv-replay-port needs --kv-events-port")
+        return KvEventSettings(
+            flags["kv_events_port"], flags["kv_replay_port"], flags["tokenize_timeout"], flags["tokenizer"]
+        )
+    if flags["kv_replay_port"] is not None or flags["tokenizer"]:
+        raise click.UsageError("--kv-replay-port and --tokenizer need --kv-events-port")
     return None
 
 
