@@ -92,7 +92,7 @@ class KvEventPublisher:
         except zmq.ZMQError as error:
             self._context.destroy(linger=0)
             raise StartupError(
-                f"cannot publish KV events on {endpoint}: {zmq.strerror(error.errno)}"
+                f"cannot publish KV events on {endpoint}: {zmq.strerror(error.errno or 0)}"
             ) from None
         return socket
 

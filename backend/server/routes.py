@@ -32,6 +32,7 @@ Body = TypeVar("Body", bound=GenerationBody)
 Result = TypeVar("Result")
 Outputs = list[tuple[int, Output]]
 
+_GATEWAY_HEADERS = ("x-gateway-destination-endpoint", "x-forwarded-for")
 _PATHS_WITHOUT_KEY = ("/health", "/metrics")
 # Tokenising this much takes about as long as handing it to a thread.
 _INLINE_BODY_BYTES = 2048
@@ -137,6 +138,11 @@ class _Routes:
                 raise ApiError(
                     401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 )
+        # A gateway routes any path, and a client must not be able to pin blocks through it.
+        if request.path.startswith(protocol.PATH) and any(
+            name in request.headers for name in _GATEWAY_HEADERS
+        ):
+            raise ApiError(403, "Hand-offs are for decode pods, and are not served through a gateway.")
         return await handler(request)
 
     async def chat(self, request: web.Request) -> web.StreamResponse:

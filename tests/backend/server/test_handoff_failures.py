@@ -125,6 +125,14 @@ async def test_blocks_are_read_only_by_their_id_and_within_bounds(monkeypatch):
         await assert_empty(pod)
 
 
+@pytest.mark.parametrize("header", ["x-gateway-destination-endpoint", "x-forwarded-for"])
+async def test_a_client_cannot_pin_blocks_through_a_gateway(header):
+    async with running(**SMALL) as pod:
+        async with pod.http.post(protocol.PATH, json=PREFILL, headers={header: "127.0.0.1"}) as response:
+            assert response.status == 403
+        await assert_empty(pod)
+
+
 async def test_blocks_expire_when_the_decode_pod_never_comes_back():
     async with running(handoff_ttl_s=0.05, **SMALL) as pod:
         path = await offer(pod)
