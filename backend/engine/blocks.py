@@ -59,14 +59,15 @@ class BlockPool:
             else:
                 self._empty.append(block_id)
 
-    def publish(self, block_id: int, block_hash: bytes) -> None:
-        """Makes a held block, full and computed, findable by its contents."""
+    def publish(self, block_id: int, block_hash: bytes) -> bool:
+        """Makes a held block, full and computed, findable by its contents. Returns whether they are new."""
         twin = self._block_of_hash.get(block_hash)
         if twin is not None:
             if twin not in self._idle:
-                return
+                return False
             # The idle twin would be evicted sooner, and cut the chain to the blocks after this one.
             del self._idle[twin], self._hash_of_block[twin]
             self._empty.append(twin)
         self._block_of_hash[block_hash] = block_id
         self._hash_of_block[block_id] = block_hash
+        return twin is None

@@ -70,9 +70,10 @@ class KVCache:
         num_full = num_computed // self._block_size
         if num_full > sequence.num_published_blocks and self._prefix_caching:
             for index in range(sequence.num_published_blocks, num_full):
-                self._pool.publish(sequence.block_ids[index], self._block_hash(sequence, index))
-            if self._record_events:
-                self._record_stored(sequence, sequence.num_published_blocks, num_full)
+                is_new = self._pool.publish(sequence.block_ids[index], self._block_hash(sequence, index))
+                # A duplicate is not announced: it will have no removal of its own.
+                if is_new and self._record_events:
+                    self._record_stored(sequence, index)
             sequence.num_published_blocks = num_full
 
     def room_for(self, sequence: Sequence, spare_blocks: int) -> int:
@@ -113,10 +114,18 @@ class KVCache:
     def _record_eviction(self, block_hash: bytes) -> None:
         self._events.append(BlockRemoved(block_hash))
 
-    def _record_stored(self, sequence: Sequence, first: int, end: int) -> None:
+    def _record_stored(self, sequence: Sequence, index: int) -> None:
         hashes, size = sequence.block_hashes, self._block_size
-        tokens, parent = sequence.token_ids[first * size : end * size], hashes[first - 1] if first else None
-        self._events.append(BlocksStored(hashes[first:end], parent, tokens, sequence.request.cache_salt))
+        tokens, parent = (
+            sequence.token_ids[index * size : (index + 1) * size],
+            hashes[index - 1] if index else None,
+        )
+        last = self._events[-1] if self._events else None
+        if isinstance(last, BlocksStored) and last.hashes[-1] == parent:
+            last.hashes.append(hashes[index])
+            last.token_ids.extend(tokens)
+        else:
+            self._events.append(BlocksStored([hashes[index]], parent, tokens, sequence.request.cache_salt))
 
     def _release_device_blocks(self, sequence: Sequence) -> None:
         self._pool.release(sequence.block_ids)

@@ -55,12 +55,12 @@ class FileDiscovery:
         self._resolver = _Resolver()
         self._specs: list[EndpointSpec] = []
         self._applied: Content = b""
+        try:  # now, so that a bad file is reported before any port is opened
+            self._apply(read_content(path))
+        except EndpointsError as error:
+            raise StartupError(f"{path}: {error}") from None
 
     async def first(self) -> list[EndpointSpec]:
-        try:
-            self._apply(read_content(self._path))
-        except EndpointsError as error:
-            raise StartupError(f"{self._path}: {error}") from None
         return await self._resolver.resolve(self._specs)
 
     async def watch(self, publish: Publish) -> None:

@@ -20,6 +20,7 @@ UNSEEN_OUTPUT_LIMIT = 4096
 _STEPS_TO_FIRST_TOKEN = 1.5
 # How many times its expected time a request may take before its pod seems to hang. The prior is a fast GPU.
 _PATIENCE, _PATIENCE_ON_THE_PRIOR = 3, 30
+_HANDOFF_SECONDS = 10.0
 
 
 class Outcome(StrEnum):
@@ -83,6 +84,7 @@ class Dispatch:
             if self.first_token_at is None:
                 self.first_token_at, self.estimating = now, False
                 self.endpoint.health.began_reply()
+                self._credit_prefiller(now)
                 self._first_token_meter, self._first_burst_tokens = ledger.read_meter(now), new_tokens
 
     @property
@@ -141,14 +143,26 @@ class Dispatch:
         if outcome is Outcome.SERVER_ERROR:
             health.failed(now)
         elif outcome is Outcome.ABORTED and self._unanswered:
-            health.gave_up(self.lease.started_at, self._patience_seconds, now)
+            self._awaited.health.gave_up(self.lease.started_at, self._patience_seconds, now)
         # A bodyless request, such as a model list, is answered even when the engine behind has died.
         elif outcome is Outcome.COMPLETED and self._runs_on_the_engine:
             health.succeeded(now)
+            if not self.seen_tokens:
+                self._credit_prefiller(now)
+
+    def _credit_prefiller(self, now: float) -> None:
+        """Not for a late answer, which may mean that the decode pod gave up on it and ran the prompt."""
+        if self.remote_prefill and now - self.lease.started_at <= self._patience_seconds + _HANDOFF_SECONDS:
+            self.remote_prefill.endpoint.health.succeeded(now)
+
+    @property
+    def _awaited(self) -> Endpoint:
+        """The pod that the first token is waiting for."""
+        return self.remote_prefill.endpoint if self.remote_prefill else self.endpoint
 
     def check_silence(self, now: float) -> None:
         if self._unanswered:
-            self.endpoint.health.still_waiting(self.lease.started_at, self._patience_seconds, now)
+            self._awaited.health.still_waiting(self.lease.started_at, self._patience_seconds, now)
 
     @property
     def _unanswered(self) -> bool:

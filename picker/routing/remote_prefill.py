@@ -25,6 +25,7 @@ class RemotePrefill:
         ledger, uncached = endpoint.ledger, demand.prompt_tokens - self.cached_tokens
         self.lease = Lease(demand, uncached, attention_of(demand.prompt_tokens, uncached), now, heard_at=now)
         ledger.book(self.lease, now)
+        endpoint.health.sent(now)
         costs = endpoint.speed.costs
         self.due_at = now + costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
 

@@ -34,7 +34,11 @@ def place(
         cause = f"No ready endpoint for this request can decode: see their {roles.ROLE_LABEL} labels."
         raise RejectedError(503, "no_endpoints", cause)
     candidates = _candidates(demand, eligibility.healthy(decoders, demand.at))
-    prefillers = _working(roles.prefillers(endpoints)) if may_split and len(decoders) < len(endpoints) else []
+    prefillers = (
+        _working(roles.prefillers(endpoints), demand.at)
+        if may_split and len(decoders) < len(endpoints)
+        else []
+    )
     cold = {each for each, cached in candidates if prefillers and demand.prompt_tokens - cached >= min_tokens}
     if not cold:
         return Placement(policy.rank(demand, candidates, random))
@@ -61,7 +65,7 @@ def _as_configured(
     may_split: bool,
 ) -> Placement:
     """The profiles' own filters choose among all pods, but a healthy prefill pod excuses no decode pod."""
-    working = _working(endpoints)
+    working = _working(endpoints, demand.at)
     offered = dict.fromkeys([*eligibility.healthy(roles.decoders(endpoints), demand.at), *working])
     candidates = _candidates(demand, list(offered) or endpoints)
     ranking = policy.rank(demand, candidates, random)
@@ -86,9 +90,9 @@ def _candidates(demand: Demand, endpoints: list[Endpoint]) -> list[Candidate]:
     return [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
 
 
-def _working(endpoints: list[Endpoint]) -> list[Endpoint]:
-    """A doubtful prefill pod is never worth a try, since the decode pod can do its work."""
-    return [each for each in endpoints if each.reachable and not each.health.ejected]
+def _working(endpoints: list[Endpoint], now: float) -> list[Endpoint]:
+    """An ejected prefill pod gets only probes, even if it is the last: the decode pod can do its work."""
+    return [each for each in endpoints if each.reachable and each.health.admits(now)]
 
 
 def _soonest(demand: Demand, candidates: Sequence[Candidate], random: Random) -> Endpoint:

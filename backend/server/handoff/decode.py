@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,8 +19,10 @@ logger = logging.getLogger(__name__)
 
 _PROMPTS_AT_ONCE = 4  # of one HTTP request, which may have a thousand
 _INLINE_PROMPT_TOKENS = 8192
-# A request that arrived just before may stand in the way for a step, which is no reason to start again.
-_RESERVE_DELAYS_S = (0.0, 0.01, 0.05, 0.2)
+_RESERVE_POLL_S = 0.02
+ROOM_WAIT_SHARE = 0.5  # of the time for which a prefill pod keeps its blocks
+# Each slice waits for a step to end on both pods, so several travel together.
+_SLICES_AT_ONCE = 8
 
 
 class DecodeSide:
@@ -28,6 +31,7 @@ class DecodeSide:
         self._thread = service.thread
         self._allowed = AllowList(service.config.prefill_allow)
         self._client = PrefillClient(service.config.api_key)
+        self._reserving = asyncio.Lock()  # first come, first served
 
     @contextmanager
     def generate(self, requests: list[Request], prefiller: str | None) -> Iterator[Generation]:
@@ -79,22 +83,40 @@ class DecodeSide:
         try:
             _check(offer, request, kv_format, model.limits.runner.vocab_size)
             # Only now, so that no blocks lie idle here while the prompt queues there.
-            first, block_ids = await self._reserve(request)
-            step, block_bytes = blocks_per_slice(model.runner), model.runner.block_bytes
-            for at in range(0, len(block_ids), step):
-                targets = block_ids[at : at + step]
-                data = await self._client.read(pod, offer, first + at, len(targets), block_bytes)
-                await asyncio.wrap_future(self._thread.call(partial(_write, request, targets, data)))
+            await self._pull(request, pod, offer, await self._reserve(request), model)
         finally:
             self._client.release_soon(pod, offer)
         return offer
 
     async def _reserve(self, request: Request) -> Reservation:
-        for delay_s in _RESERVE_DELAYS_S:
-            await asyncio.sleep(delay_s)
-            if reservation := await asyncio.wrap_future(self._thread.reserve(request)):
-                return reservation
-        raise HandoffError(Outcome.NO_ROOM, "no seat or blocks are free, or others are waiting")
+        """Waits for room while the offer is sure to last: computing the prompt here would need room too."""
+        deadline = time.monotonic() + self._service.config.handoff_ttl_s * ROOM_WAIT_SHARE
+        async with self._reserving:
+            while not (reservation := await asyncio.wrap_future(self._thread.reserve(request))):
+                if time.monotonic() > deadline:
+                    raise HandoffError(Outcome.NO_ROOM, "no seat or blocks came free, or others are waiting")
+                await asyncio.sleep(_RESERVE_POLL_S)
+        return reservation
+
+    async def _pull(
+        self, request: Request, pod: Address, offer: Offer, reservation: Reservation, model: LoadedModel
+    ) -> None:
+        first, block_ids = reservation
+        step, block_bytes = blocks_per_slice(model.runner), model.runner.block_bytes
+        starts = iter(range(0, len(block_ids), step))
+
+        async def pull_slices() -> None:
+            for at in starts:
+                targets = block_ids[at : at + step]
+                data = await self._client.read(pod, offer, first + at, len(targets), block_bytes)
+                await asyncio.wrap_future(self._thread.call(partial(_write, request, targets, data)))
+
+        try:
+            async with asyncio.TaskGroup() as pullers:
+                for _ in range(_SLICES_AT_ONCE):
+                    pullers.create_task(pull_slices())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
 
 def _check(offer: Offer, request: Request, kv_format: KvFormat, vocab_size: int) -> None:

@@ -1,7 +1,7 @@
 """Overlap, guessing and hand-offs never change a token, and conserve blocks."""
 
 from array import array
-from collections import deque
+from collections import Counter, deque
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -125,12 +125,10 @@ def test_any_history_gives_each_token_once(history, overlap, guess, blocks, host
         for index in range(request.n):
             tokens, whole = rig.tokens(request, index), expected(request, index)
             assert tokens == (whole[: len(tokens)] if request in aborted else whole)
-    announced = set()
+    announced = Counter()
     for event in rig.engine.cache.take_events():
-        announced = (
-            announced | set(event.hashes) if isinstance(event, BlocksStored) else announced - {event.hash}
-        )
-    assert announced == set(rig.engine.cache._pool._block_of_hash)
+        announced.update(event.hashes if isinstance(event, BlocksStored) else {event.hash: -1})
+    assert announced == Counter(list(rig.engine.cache._pool._block_of_hash))
 
 
 def test_overlap_plans_a_step_before_the_last_has_run():

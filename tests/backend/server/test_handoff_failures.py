@@ -12,6 +12,7 @@ from backend.server.allow_list import AllowList
 from backend.server.handoff import prefill as prefill_side
 from backend.server.handoff import protocol
 from tests.backend.server.harness import running, until
+from tests.waiting import eventually
 
 BODY = {"prompt": list(range(100)), "max_tokens": 3}
 PREFILL = BODY | {"kv_format": {"model": "sim", "layout": "simulated tokens=16"}}
@@ -213,7 +214,19 @@ async def test_a_silent_prefill_pod_is_given_up():
         await assert_empty(prefill, decode)
 
 
-async def test_a_full_decode_pod_queues_the_prompt():
+async def test_a_full_decode_pod_waits_for_room_and_keeps_the_prefill():
+    async with pods(num_blocks=10) as (prefill, decode):
+        occupant = await offer(decode, cache_salt="other")
+        asking = asyncio.create_task(ask(decode, prefill))
+        await eventually(lambda: prefill.metric("handoffs_held"), 1)
+        await asyncio.sleep(0.5)
+        (await decode.http.delete(occupant)).release()
+        assert await asking == TEXT
+        assert await decode.metric("handoffs_total", outcome="received") == 1
+
+
+async def test_a_decode_pod_that_stays_full_queues_the_prompt(monkeypatch):
+    monkeypatch.setattr("backend.server.handoff.decode.ROOM_WAIT_SHARE", 0)
     async with pods(num_blocks=10) as (prefill, decode):
         occupant = await offer(decode, cache_salt="other")
         asking = asyncio.create_task(ask(decode, prefill))

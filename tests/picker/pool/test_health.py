@@ -156,3 +156,19 @@ def test_a_new_pod_gets_work_at_once_but_is_not_flooded():
     assert send([40], 0) == {address(2): 1}
     assert send(range(41, 60), 0)[address(2)] < 10
     assert send(range(60, 70), RAMP_SECONDS) == {address(2): 10}
+
+
+def test_a_hung_prefill_pod_is_ejected_in_place_of_its_decode_pod_and_probed_back():
+    router = new_router(0)
+    roles = [EndpointSpec(address(0)), EndpointSpec(address(1), labels={"llm-d.ai/role": "prefill"})]
+    router.pool.update(roles, 0)
+    decode, prefill = router.pool.ready
+    stuck = router.route(tokens(1000), None, 0)
+    router.sweep(40)
+    assert (decode.health.ejected, prefill.health.ejected) == (False, True)
+    stuck.hear(1, 41)  # the decode pod ran the prompt in the end
+    assert router.route(tokens(1000, 1), None, 41).prefiller is None
+    probe = router.route(tokens(1000, 2), None, 43)
+    assert probe.prefiller == prefill.address
+    probe.hear(1, 43.1)
+    assert not prefill.health.ejected
