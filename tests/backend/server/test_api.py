@@ -213,6 +213,9 @@ async def test_replies_errors_and_metrics_have_the_shapes_recorded_from_vllm(sha
                 assert ours[0]["error"]["type"] == theirs[0]["error"]["type"]
         page = (folder / "metrics_busy.txt").read_text()
         names = {each.name for each in await server.samples() if each.name.startswith("vllm:")}
+        # The recorded server did not speculate, and the hand-off's series are the backend's own.
+        unrecorded = ("vllm:spec_decode_", "vllm:handoffs_")
+        names = {name for name in names if not name.startswith(unrecorded)}
         assert {name for name in names if f"\n{name}{{" not in page} == set()
 
 
