@@ -73,7 +73,9 @@ def test_a_gateway_install_is_admitted_and_hangs_together(site, provider, extras
     } == extras
     (backend,) = objects["HTTPRoute", "tokenway"]["spec"]["rules"][0]["backendRefs"]
     pool = objects[backend["kind"], backend["name"]]["spec"]
-    assert pool["selector"]["matchLabels"] == template(objects, "backend")["metadata"]["labels"]
+    selected = pool["selector"]["matchLabels"].items()  # leaves the role open, to take in prefill pods too
+    assert selected <= template(objects, "backend")["metadata"]["labels"].items()
+    assert not selected <= template(objects, "picker")["metadata"]["labels"].items()
     service = objects["Service", pool["endpointPickerRef"]["name"]]["spec"]
     assert service["ports"][0]["port"] == pool["endpointPickerRef"]["port"]["number"]
     assert service["selector"] == template(objects, "picker")["metadata"]["labels"]
