@@ -126,6 +126,20 @@ metrics:
   # The picker's /metrics asks for a Kubernetes token. This takes a ClusterRoleBinding.
   auth: true
   serviceMonitor: {enabled: false, interval: 15s, labels: {}}
+  # A PrometheusRule, labelled like the ServiceMonitor.
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+
+# Scales the backend on tokenway_backlog_seconds. Set backend.replicas to null with it.
+autoscaling:
+  # none, keda, or hpa, which needs an adapter that serves the metric as an external one.
+  kind: none
+  minReplicas: 1
+  maxReplicas: 8
+  backlogSecondsPerPod: 10
+  # For keda.
+  prometheusUrl: ""
 
 networkPolicy:
   enabled: true

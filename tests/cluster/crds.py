@@ -16,6 +16,8 @@ KINDS = [
     ("gateway.networking.k8s.io", "v1", "HTTPRoute", "httproutes"),
     ("networking.istio.io", "v1", "DestinationRule", "destinationrules"),
     ("monitoring.coreos.com", "v1", "ServiceMonitor", "servicemonitors"),
+    ("monitoring.coreos.com", "v1", "PrometheusRule", "prometheusrules"),
+    ("keda.sh", "v1alpha1", "ScaledObject", "scaledobjects"),
     ("networking.gke.io", "v1", "HealthCheckPolicy", "healthcheckpolicies"),
     ("networking.gke.io", "v1", "GCPBackendPolicy", "gcpbackendpolicies"),
 ]

@@ -202,3 +202,16 @@ def test_a_change_to_envoy_rolls_the_pod_and_a_change_of_policy_does_not(tmp_pat
 def test_bad_values_are_refused_by_name(values, named):
     with pytest.raises(HelmRefusal, match=named):
         render(values)
+
+
+@pytest.mark.parametrize(("kind", "made"), [("hpa", "horizontalpodautoscaler"), ("keda", "scaledobject")])
+def test_autoscaling_alerts_and_the_dashboard_are_admitted(site, kind, made):
+    scaling = {"kind": kind, "prometheusUrl": "http://prometheus:9090"}
+    metrics = {"auth": False, "alerts": True, "dashboard": True}
+    site.install({"backend": {"replicas": None}, "autoscaling": scaling, "metrics": metrics})
+    assert "tokenway_backlog_seconds" in site.kubectl("get", made, "tokenway-backend", "-o", "json")
+    assert "TokenwayScrapesStale" in site.kubectl("get", "prometheusrule", "tokenway", "-o", "json")
+    dashboard = site.kubectl(
+        "get", "configmap", "tokenway-dashboard", "-o", r"jsonpath={.data.tokenway\.json}"
+    )
+    assert dashboard == (CHART / "files/dashboard.json").read_text()

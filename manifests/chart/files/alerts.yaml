@@ -1,0 +1,35 @@
+groups:
+  - name: tokenway
+    rules:
+      - alert: TokenwayLedgerDisagrees
+        # The pod counts each sample of a request, so only a ledger that is too high is a fault.
+        expr: >-
+          sum by (namespace, endpoint) (tokenway_requests_in_flight)
+          > 5 + 1.25 * max by (namespace, endpoint) (tokenway_endpoint_running_requests + tokenway_endpoint_waiting_requests)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The picker counts more requests on {{ $labels.endpoint }} than the pod holds."
+      - alert: TokenwayOutsideLoad
+        expr: min by (namespace, endpoint) (tokenway_endpoint_outside_requests) > 5
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.endpoint }} holds requests that no picker knows of: direct traffic, or replicas without --state-url."
+      - alert: TokenwayLeasesExpiring
+        expr: increase(tokenway_leases_expired_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are going silent for longer than --request-ttl.
+      - alert: TokenwayScrapesStale
+        expr: tokenway_endpoint_scrape_age_seconds > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The picker cannot read the metrics of {{ $labels.endpoint }}, and routes by its ledger alone."
+      - alert: TokenwayPredictorDrift
+        expr: tokenway_predictor_median_error_ratio > 0.5 or tokenway_predictor_p90_coverage_ratio < 0.7
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Predictions of {{ $labels.latency }} are off, so requests with SLO headers may be misplaced."
