@@ -28,7 +28,7 @@ groups:
         annotations:
           summary: "The picker cannot read the metrics of {{ $labels.endpoint }}, and routes by its ledger alone."
       - alert: TokenwayPredictorDrift
-        expr: tokenway_predictor_median_error_ratio > 0.5 or tokenway_predictor_p90_coverage_ratio < 0.7
+        expr: tokenway_predictor_error_ratio > 0.5 or tokenway_predictor_p90_coverage_ratio < 0.7
         for: 30m
         labels: {severity: info}
         annotations:
