@@ -35,6 +35,7 @@ class Hints(NamedTuple):
     priority: int = 0  # of its InferenceObjective; below 0 is sheddable
     headers: Mapping[str, str] = MappingProxyType({})  # lower-case names
     prompts: tuple[TokenPrompt, ...] = ()  # the real tokens of all its prompts, or of none
+    tenant: str = ""  # whose share of a full pool it counts against
 
 
 NO_HINTS = Hints()

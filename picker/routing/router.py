@@ -4,7 +4,7 @@ from collections.abc import Collection
 from random import Random
 
 from picker.errors import RejectedError
-from picker.load.demand import NO_HINTS, DemandEstimator, Hints
+from picker.load.demand import NO_HINTS, Demand, DemandEstimator, Hints
 from picker.load.lengths import OutputLengths
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload
@@ -54,9 +54,14 @@ class Router:
         subset: Collection[str] | None,
         now: float,
         hints: Hints = NO_HINTS,
+        *,
+        among: list[Endpoint] | None = None,
     ) -> Dispatch:
-        """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it."""
-        endpoints = self._eligible(payload, subset)
+        """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it.
+
+        `among` narrows the choice to some of the `eligible` endpoints.
+        """
+        endpoints = among or self.eligible(payload, subset)
         demand = self._sizes.estimate(payload, now, hints)
         ranking, prefiller = place(self.policy, demand, endpoints, self._split_min_tokens, self.random)
         (pick, *others), chosen = ranking
@@ -92,6 +97,9 @@ class Router:
                 dispatch.demand, usage.prompt_tokens, usage.output_tokens or dispatch.seen_tokens
             )
 
+    def size_up(self, payload: RequestPayload, hints: Hints) -> Demand:
+        return self._sizes.estimate(payload, hints=hints)
+
     def lengths_of(self, model: str | None) -> OutputLengths:
         return self._sizes.estimate(RequestPayload(Api.OTHER, (), model=model)).lengths
 
@@ -113,7 +121,7 @@ class Router:
             elif dispatch.estimating:
                 dispatch.advance_estimate(now)
 
-    def _eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:
+    def eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:
         endpoints = self.pool.ready
         if not endpoints:
             raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")

@@ -1,0 +1,135 @@
+"""The order in which waiting requests go: by priority, then by tenants' share of tokens, then by deadline."""
+
+import bisect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from picker.errors import RejectedError
+from picker.load.demand import Hints
+from picker.payloads.request import Api, RequestPayload
+from picker.routing.dispatch import Dispatch
+
+MAX_IDLE_TENANTS = 1000  # of each priority
+
+Decision = Dispatch | RejectedError
+
+
+class Lane(NamedTuple):
+    """Requests that the same pods may take. One that is blocked holds up no other."""
+
+    model: str | None
+    known_api: bool
+    subset: frozenset[str] | None
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    payload: RequestPayload
+    subset: frozenset[str] | None
+    hints: Hints
+    arrived_at: float
+    size_bytes: int
+    on_decision: Callable[[Decision], None]
+    # These are set only if it has to wait.
+    tokens: int = 0  # of its prompt and its expected reply
+    work_seconds: float = 0.0
+    rank: tuple[float, int] = (0.0, 0)  # its deadline, then its place in the order of arrival
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.payload.model, self.payload.api is not Api.OTHER, self.subset)
+
+
+@dataclass(slots=True, eq=False)
+class Flow:
+    """One tenant's requests of one priority."""
+
+    priority: int
+    tenant: str
+    served: float  # tokens, on its band's clock
+    tickets: dict[Ticket, None] = field(default_factory=dict)  # oldest first
+    tokens: int = 0
+    size_bytes: int = 0
+
+
+@dataclass(slots=True)
+class _Band:
+    clock: float = 0.0  # a tenant that arrives starts here, so that being idle saves up nothing
+    flows: dict[str, Flow] = field(default_factory=dict)
+    debts: dict[str, float] = field(default_factory=dict)  # `served` of those that have nothing waiting
+
+
+_RANK = attrgetter("rank")
+
+
+class FairQueue:
+    """Start-time fair queueing, with tokens for lengths."""
+
+    def __init__(self) -> None:
+        self.tickets: dict[Ticket, None] = {}  # oldest first
+        self.lanes: dict[Lane, dict[Flow, list[Ticket]]] = {}  # each list by rank
+        self.size_bytes = 0
+        self._bands: dict[int, _Band] = {}
+
+    @property
+    def flows(self) -> list[Flow]:
+        return [flow for band in self._bands.values() for flow in band.flows.values()]
+
+    def add(self, ticket: Ticket) -> None:
+        priority, tenant = ticket.hints.priority, ticket.hints.tenant
+        band = self._bands.setdefault(priority, _Band())
+        if (flow := band.flows.get(tenant)) is None:
+            flow = band.flows[tenant] = Flow(priority, tenant, max(band.clock, band.debts.pop(tenant, 0)))
+        self.tickets[ticket] = flow.tickets[ticket] = None
+        bisect.insort(self.lanes.setdefault(ticket.lane, {}).setdefault(flow, []), ticket, key=_RANK)
+        self._count(flow, ticket, 1)
+
+    def remove(self, ticket: Ticket, *, served: bool = False) -> None:
+        band = self._bands[ticket.hints.priority]
+        flow, lane = band.flows[ticket.hints.tenant], self.lanes[ticket.lane]
+        if served:
+            # A flow that was blocked falls behind the clock, and must not make up for it in a burst.
+            band.clock = max(band.clock, flow.served)
+            flow.served = band.clock + ticket.tokens
+        del self.tickets[ticket], flow.tickets[ticket]
+        del lane[flow][bisect.bisect_left(lane[flow], ticket.rank, key=_RANK)]
+        self._count(flow, ticket, -1)
+        if not lane[flow]:
+            del lane[flow]
+        if not lane:
+            del self.lanes[ticket.lane]
+        if not flow.tickets:
+            self._retire(band, flow)
+
+    def first_of(self, lanes: Collection[Lane]) -> Ticket:
+        heads = ((flow, tickets[0]) for lane in lanes for flow, tickets in self.lanes[lane].items())
+        return min(heads, key=lambda head: (-head[0].priority, head[0].served, head[1].rank))[1]
+
+    def any_of(self, lane: Lane) -> Ticket:
+        return next(iter(self.lanes[lane].values()))[0]
+
+    def most_expendable(self, *, by_bytes: bool) -> Ticket:
+        """The newest request of the tenant that takes the most room in the lowest priority."""
+        flows: Iterable[Flow] = self._bands[min(self._bands)].flows.values()
+
+        def room_taken(flow: Flow) -> tuple[int, float]:
+            newest = next(reversed(flow.tickets))
+            return flow.size_bytes if by_bytes else len(flow.tickets), newest.rank[1]
+
+        return next(reversed(max(flows, key=room_taken).tickets))
+
+    def _count(self, flow: Flow, ticket: Ticket, sign: int) -> None:
+        flow.tokens += sign * ticket.tokens
+        flow.size_bytes += sign * ticket.size_bytes
+        self.size_bytes += sign * ticket.size_bytes
+
+    def _retire(self, band: _Band, flow: Flow) -> None:
+        del band.flows[flow.tenant]
+        if not band.flows:
+            del self._bands[flow.priority]
+        elif flow.served > band.clock:
+            band.debts[flow.tenant] = flow.served
+            if len(band.debts) > MAX_IDLE_TENANTS:
+                del band.debts[next(iter(band.debts))]
