@@ -1,6 +1,7 @@
 """Metrics and a log line for each request that ends. Neither ever holds a prompt."""
 
 import logging
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -21,13 +22,16 @@ _TOKEN_TIME_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1,
 
 
 class TrafficMetrics:
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, registry: CollectorRegistry, on_finished: Callable[[Finished], None] | None = None
+    ) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"tokenway_{name}", text, labels, registry=registry)
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"tokenway_{name}", text, ["model"], registry=registry, buckets=buckets)
 
+        self._on_finished = on_finished
         self._models: set[str] = set()
         self._upstream = UpstreamRequestMetrics(registry)
         self._requests = counter("requests", "Routed requests that ended.", "model", "api", "outcome")
@@ -48,6 +52,8 @@ class TrafficMetrics:
         )
 
     def finished(self, request: Finished) -> None:
+        if self._on_finished:
+            self._on_finished(request)
         dispatch, outcome = request.dispatch, request.outcome
         model = self._model_label(dispatch, outcome)
         self._requests.labels(model, dispatch.demand.api.value, outcome.value).inc()

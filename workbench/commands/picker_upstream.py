@@ -18,7 +18,6 @@ _SWITCHES: dict[str, str | None] = {
     "--health-checking": None,
     "--allow-experimental-plugins": None,
     "--enable-pprof": "there is no Go profiler",
-    "--tracing": "spans are not exported",
     "--emit-endpoint-scores": "scores are not sent to the gateway",
     "--enable-grpc-stream-metrics": "see tokenway_requests_in_flight",
     "--zap-devel": "use --log-level",

@@ -37,6 +37,7 @@ _CHILD_FLAGS = ("--log-format", "text", "--drain-timeout", "0")
 @option("--metrics-port", type=PORT, help=f"The picker's metrics.  [default: {_USUAL_METRICS_PORT} if free]")
 @switch("--simulated", help="Pods run a timing model: no torch, no download.")
 @option("--policy", type=click.Choice(list(POLICIES)), default=DEFAULT_POLICY, help="How to pick.")
+@option("--record", type=click.Path(dir_okay=False), help="Write traffic as a trace for simulate.")
 @option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="warning")
 def command(
     model: str | None,
@@ -48,6 +49,7 @@ def command(
     metrics_port: int | None,
     simulated: bool,
     policy: str,
+    record: str | None,
     log_level: str,
 ) -> None:
     """Run Envoy, the picker and model servers on this machine, until Ctrl-C."""
@@ -82,6 +84,8 @@ def command(
             flags += ["--endpoints-file", _list_endpoints(Path(folder), addresses, prefillers)]
             if split_min_tokens is not None:
                 flags += ["--split-min-tokens", str(split_min_tokens)]
+            if record:
+                flags += ["--record", record]
             ports = stack.start_picker(
                 processes,
                 ["--policy", policy, "--secure-serving=true", *flags],
@@ -124,6 +128,7 @@ def _announce(address: str, model: str, pods: list[str], prefillers: list[str], 
         f"\nTokenway is ready at http://{address}/v1\n"
         f"  model    {model}\n"
         f"  pods     {' '.join(pods)}\n{prefill_line}"
+        f"  status   http://{stack.LOOPBACK}:{metrics_port}/\n"
         f"  metrics  http://{stack.LOOPBACK}:{metrics_port}/metrics\n\n"
         f"curl http://{address}/v1/chat/completions -H 'content-type: application/json' -d {body}\n\n"
         "Ctrl-C stops everything."

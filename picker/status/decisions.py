@@ -1,0 +1,159 @@
+"""Recent routing decisions and what came of them. They hold no prompt, and no header but the request id."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from picker.extproc.headers import REQUEST_ID
+from picker.latency.features import Measure
+from picker.latency.slo import SloRouting
+from picker.load.demand import Demand
+from picker.pool.endpoint import Endpoint
+from picker.routing.least_harm import least_harm
+from picker.routing.policy import Candidate, Latency, Policy
+from picker.status.explanation import Priced, explain
+from picker.status.record import Finished
+
+EXPLAINED_PER_SECOND = 20  # pricing every candidate again costs more than the pick did
+MAX_EXPLAINED = 500
+MAX_REMEMBERED = 5000
+MAX_CLIENT_TEXT = 128
+
+
+class Predicted(NamedTuple):
+    mean: float
+    p90: float
+
+
+class Result(NamedTuple):
+    outcome: str
+    status: int | None
+    endpoint: str  # differs from the pick if the gateway retried
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int
+    ttft_seconds: float | None
+    tpot_seconds: float | None
+    total_seconds: float
+
+
+@dataclass(slots=True, eq=False)
+class Decision:
+    number: int
+    at: float
+    request_id: str
+    model: str
+    endpoint: str
+    prompt_tokens: int
+    expected_cached_tokens: int
+    offered: int
+    default_policy: bool  # if not, the costs are a second opinion and not the reason for the pick
+    prefiller: str | None = None
+    candidates: Sequence[Priced] = ()
+    predicted: dict[Measure, Predicted] = field(default_factory=dict)
+    result: Result | None = None
+
+
+class DecisionLog:
+    def __init__(self, slo: SloRouting | None) -> None:
+        self.recent: deque[Decision] = deque(maxlen=MAX_REMEMBERED)
+        self.explained: deque[Decision] = deque(maxlen=MAX_EXPLAINED)
+        self.open: dict[Demand, Decision] = {}
+        self._slo = slo
+        self._numbers = count(1)
+        self._default_policy = False
+        self._offered: Sequence[Candidate] = ()
+        self._kept: Sequence[Candidate] = ()
+        self._ranking: Demand | None = None
+        self._just_ended: Decision | None = None
+        self._second, self._explained_this_second = 0, 0
+
+    def around(self, policy: Policy) -> Policy:
+        """It observes first, so that it finds the other observers as the scorers did."""
+        self._default_policy = [each.scorer for each in policy.scorers] == [least_harm]
+        filters = (self._note_offered, *policy.filters, self._note_kept)
+        return replace(policy, filters=filters, observers=(self, *policy.observers))
+
+    def picked(self, demand: Demand, candidate: Candidate) -> None:
+        if demand is not self._ranking:  # a corrected booking, which directly follows its `ended`
+            if self._just_ended:
+                self.open[demand] = self._just_ended
+            return
+        self._ranking = None
+        self.open[demand] = decision = Decision(
+            number=next(self._numbers),
+            at=demand.at,
+            request_id=demand.hints.headers.get(REQUEST_ID, "")[:MAX_CLIENT_TEXT],
+            model=(demand.model or "")[:MAX_CLIENT_TEXT],
+            endpoint=candidate.endpoint.address,
+            prompt_tokens=demand.prompt_tokens,
+            expected_cached_tokens=candidate.cached_tokens,
+            offered=len(self._offered),
+            default_policy=self._default_policy,
+        )
+        self.recent.append(decision)
+        if self._may_explain(demand.at):
+            kept = {each.endpoint for each in self._kept}
+            decision.candidates = explain(demand, self._offered, kept, candidate.endpoint)
+            decision.predicted = self._predict(demand, candidate)
+            self.explained.append(decision)
+
+    def picked_prefiller(self, demand: Demand, candidate: Candidate) -> None:
+        if decision := self.open.get(demand):
+            decision.prefiller = candidate.endpoint.address
+            decision.expected_cached_tokens = candidate.cached_tokens
+            if Measure.TTFT in decision.predicted:
+                decision.predicted[Measure.TTFT] = self._predict(demand, candidate)[Measure.TTFT]
+
+    def ended(self, demand: Demand, endpoint: Endpoint, latency: Latency | None) -> None:
+        self._just_ended = self.open.pop(demand, None)
+
+    def finished(self, request: Finished) -> Decision | None:
+        """Call directly after the request's release."""
+        decision, self._just_ended = self._just_ended, None
+        if decision:
+            dispatch = request.dispatch
+            decision.request_id = request.request_id[:MAX_CLIENT_TEXT]  # ours, if the client sent none
+            decision.model = (dispatch.demand.model or "")[:MAX_CLIENT_TEXT]
+            decision.result = Result(
+                request.outcome.value,
+                request.status,
+                dispatch.endpoint.address,
+                request.prompt_tokens,
+                request.usage.cached_tokens,
+                request.output_tokens,
+                *dispatch.latency(request.usage, request.at),
+            )
+        return decision
+
+    def find(self, part_of_id: str) -> list[Decision]:
+        """Newest first."""
+        found = {each for each in (*self.explained, *self.recent) if part_of_id in each.request_id}
+        return sorted(found, key=lambda each: (each.request_id != part_of_id, -each.number))
+
+    def _note_offered(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        self._offered = candidates
+        return candidates
+
+    def _note_kept(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        self._ranking, self._kept = demand, candidates
+        return candidates
+
+    def _may_explain(self, now: float) -> bool:
+        if int(now) > self._second:
+            self._second, self._explained_this_second = int(now), 0
+        self._explained_this_second += 1
+        return self._explained_this_second <= EXPLAINED_PER_SECOND
+
+    def _predict(self, demand: Demand, candidate: Candidate) -> dict[Measure, Predicted]:
+        if self._slo is None or not self._slo.predictor.models:
+            return {}
+        snapshots = np.array([self._slo.snapshot(demand, candidate)], float)
+        return {
+            measure: Predicted(*(float(seconds[0]) for seconds in model.predict(snapshots)))
+            for measure, model in self._slo.predictor.models.items()
+        }

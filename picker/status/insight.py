@@ -1,0 +1,97 @@
+"""Shows why each request went where it did: on the status page, in a recorded trace and in spans."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from picker.errors import StartupError
+from picker.latency.slo import SloRouting
+from picker.load.demand import Demand
+from picker.pool.endpoint import Endpoint
+from picker.pool.pool import Pool
+from picker.routing.policy import Policy
+from picker.status.decisions import DecisionLog
+from picker.status.overview import Json, Overview
+from picker.status.record import Finished
+from picker.status.recorder import Recorder
+from picker.status.web import Guard, add_status_page
+
+if TYPE_CHECKING:
+    from picker.status.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+DEFAULT_RECORD_MAX_BYTES = 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class InsightSettings:
+    record_file: Path | None = None
+    record_max_bytes: int = DEFAULT_RECORD_MAX_BYTES
+    tracing: bool = False
+
+
+class Insight:
+    def __init__(
+        self,
+        settings: InsightSettings,
+        pool: Pool,
+        slo: SloRouting | None,
+        queue_summary: Callable[[], list[Json]],
+        clock: Callable[[], float],
+    ) -> None:
+        self._clock = clock
+        self._decisions = DecisionLog(slo)
+        self._overview = Overview(pool, self._decisions, queue_summary)
+        self._tracing = _new_tracing() if settings.tracing else None
+        path = settings.record_file
+        self._recorder = Recorder(path, settings.record_max_bytes, clock()) if path else None
+
+    def around(self, policy: Policy) -> Policy:
+        """The policy picks as before."""
+        policy = self._decisions.around(policy)
+        if self._tracing is None:
+            return policy
+        return replace(policy, request_markers=(*policy.request_markers, self._start_span))
+
+    def finished(self, record: Finished) -> None:
+        decision = self._decisions.finished(record)
+        if self._tracing and decision:
+            self._tracing.end(decision)
+        self._overview.finished(record)
+        if self._recorder:
+            self._recorder.finished(record)
+
+    def add_routes(self, app: web.Application, guard: Guard | None) -> None:
+        add_status_page(app, lambda request_id: self._overview.document(self._clock(), request_id), guard)
+
+    async def run(self) -> None:
+        """Until it is cancelled; then it writes the last rows and sends the last spans."""
+        try:
+            await (self._recorder.run() if self._recorder else asyncio.Event().wait())
+        finally:
+            if self._tracing:
+                await asyncio.to_thread(self._tracing.close)
+
+    def _start_span(self, demand: Demand, endpoint: Endpoint) -> Mapping[str, str]:
+        decision = self._decisions.open.get(demand)
+        return self._tracing.start(decision, demand.hints.headers) if self._tracing and decision else {}
+
+
+def _new_tracing() -> "Tracing | None":
+    """Upstream's charts may pass --tracing unasked, so a missing extra must not stop the picker."""
+    try:
+        from picker.status.tracing import Tracing, exporter_from_environment
+    except ImportError:
+        reason = "it needs the 'tracing' extra: run pip install '.[tracing]' in a clone"
+        log.warning("flag has no effect", extra={"flag": "--tracing", "reason": reason})
+        return None
+    try:
+        return Tracing(exporter_from_environment())
+    except ValueError as error:
+        raise StartupError(f"an OTEL_* variable is wrong: {error}") from None

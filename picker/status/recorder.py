@@ -1,0 +1,122 @@
+"""Writes completed requests as a Mooncake trace: lengths and keyed hashes, never text."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from io import FileIO
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from picker.errors import StartupError
+from picker.payloads.request import Api
+from picker.routing.dispatch import Outcome
+from picker.status.record import Finished
+from picker.status.trace_ids import TraceIds
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+MAX_BUFFERED_BLOCKS = 500_000  # about 40 MB
+_ROW_WEIGHT = 8  # in blocks
+_FLUSH_SECONDS = 1.0
+
+
+class _Row(NamedTuple):
+    seconds: float
+    prompt_tokens: int
+    output_tokens: int
+    hashes: list[int]
+    token_offsets: list[int]
+    scale: float
+
+
+class Recorder:
+    def __init__(self, path: Path, max_bytes: int, now: float) -> None:
+        try:
+            self._file = _create(path)
+        except OSError as error:
+            raise StartupError(f"cannot record to {path}: {error.strerror}") from None
+        log.info("recording", extra={"file": str(self._file.name)})
+        self._max_bytes, self._started_at = max_bytes, now
+        self._ids = TraceIds()
+        self._rows: list[_Row] = []
+        self._buffered_blocks = self._dropped = self._written_bytes = 0
+        self._stopped = False
+
+    def finished(self, request: Finished) -> None:
+        demand = request.dispatch.demand
+        if self._stopped or request.outcome is not Outcome.COMPLETED or demand.api is Api.OTHER:
+            return
+        hashes, offsets = demand.chains[0] if demand.chains else ([], [0])
+        if self._buffered_blocks + len(hashes) + _ROW_WEIGHT > MAX_BUFFERED_BLOCKS:
+            self._dropped += 1
+            return
+        self._buffered_blocks += len(hashes) + _ROW_WEIGHT
+        seconds = request.dispatch.dispatched_at - self._started_at
+        # A pod may count a stored conversation that we never saw; there are no blocks to stretch over that.
+        scale = min(16.0, request.prompt_tokens / demand.prompt_tokens)
+        self._rows.append(_Row(seconds, request.prompt_tokens, request.output_tokens, hashes, offsets, scale))
+
+    async def run(self) -> None:
+        """When cancelled, it writes what is left."""
+        with self._file, ThreadPoolExecutor(1, "recorder") as writer:
+            try:
+                while True:
+                    await asyncio.sleep(_FLUSH_SECONDS)
+                    # Shielded, as a write that has not begun would be cancelled with its rows.
+                    await asyncio.shield(asyncio.wrap_future(writer.submit(self._write, self._take())))
+            finally:
+                writer.submit(self._write, self._take())
+
+    def _take(self) -> list[_Row]:
+        if self._dropped:
+            log.warning("the recording cannot keep up", extra={"dropped_requests": self._dropped})
+        rows, self._rows, self._buffered_blocks, self._dropped = self._rows, [], 0, 0
+        return rows
+
+    def _write(self, rows: list[_Row]) -> None:
+        if self._stopped:
+            return
+        data = bytearray()
+        for line in map(self._line, rows):
+            if self._written_bytes + len(data) + len(line) > self._max_bytes:
+                self._stop("it has reached --record-max-size")
+                break
+            data += line
+        try:
+            left = memoryview(data)
+            while left:
+                left = left[self._file.write(left) :]
+            self._written_bytes += len(data)
+        except OSError as error:
+            self._stop(error.strerror)
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._written_bytes)  # half a line would make the trace unreadable
+
+    def _line(self, row: _Row) -> bytes:
+        fields = {
+            "timestamp": round(row.seconds * 1000),
+            "input_length": row.prompt_tokens,
+            "output_length": row.output_tokens,
+            "hash_ids": self._ids.of(row.hashes, row.token_offsets, row.scale),
+            "version": VERSION,
+        }
+        return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+
+    def _stop(self, reason: str | None) -> None:
+        self._stopped = True
+        log.warning("recording stopped", extra={"file": str(self._file.name), "reason": reason})
+
+
+def _create(path: Path) -> FileIO:
+    """Takes the next free name, so that a restarted picker neither fails nor destroys its last trace."""
+    numbers, free = count(1), path
+    while os.path.lexists(free):
+        free = path.with_name(f"{path.stem}.{next(numbers)}{path.suffix}")
+    if free != path:
+        log.warning("the file to record to exists", extra={"file": str(path), "instead": str(free)})
+    return FileIO(free, "x")

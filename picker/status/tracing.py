@@ -1,0 +1,69 @@
+"""One OpenTelemetry span for each routed request. Importing this needs the `tracing` extra."""
+
+import os
+from collections.abc import Mapping
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from picker.routing.dispatch import Outcome
+from picker.status.decisions import Decision
+
+
+def exporter_from_environment() -> SpanExporter | None:
+    name = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
+    if name == "none":
+        return None
+    return ConsoleSpanExporter() if name == "console" else OTLPSpanExporter()
+
+
+class Tracing:
+    def __init__(self, exporter: SpanExporter | None) -> None:
+        resource = Resource.create()
+        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+            resource = resource.merge(Resource({SERVICE_NAME: "tokenway-picker"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        if exporter:
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("tokenway")
+        self._propagator = TraceContextTextMapPropagator()
+        self._spans: dict[Decision, Span] = {}
+
+    def start(self, decision: Decision, headers: Mapping[str, str]) -> dict[str, str]:
+        """Returns the headers that make the pod's spans children of this one."""
+        caller = self._propagator.extract(headers, Context())
+        self._spans[decision] = span = self._tracer.start_span("tokenway.request", caller, SpanKind.SERVER)
+        onward: dict[str, str] = {}
+        self._propagator.inject(onward, set_span_in_context(span))
+        return onward
+
+    def end(self, decision: Decision) -> None:
+        span, result = self._spans.pop(decision, None), decision.result
+        if span is None or result is None:
+            return
+        attributes = {
+            "gen_ai.request.model": decision.model.encode(errors="replace").decode(),
+            "gen_ai.usage.input_tokens": result.prompt_tokens,
+            "gen_ai.usage.output_tokens": result.output_tokens,
+            "http.response.status_code": result.status,
+            "tokenway.request_id": decision.request_id,
+            "tokenway.endpoint": result.endpoint,
+            "tokenway.prefiller": decision.prefiller,
+            "tokenway.outcome": result.outcome,
+            "tokenway.expected_cached_tokens": decision.expected_cached_tokens,
+            "tokenway.cached_tokens": result.cached_tokens,
+            "tokenway.ttft_seconds": result.ttft_seconds,
+        }
+        span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+        if result.outcome == Outcome.SERVER_ERROR:
+            span.set_status(StatusCode.ERROR)
+        span.end()
+
+    def close(self) -> None:
+        """Blocks while the last spans are sent."""
+        self._provider.shutdown()

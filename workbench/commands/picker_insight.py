@@ -1,0 +1,29 @@
+"""The picker's flags for recording and tracing its traffic."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from picker.status.insight import DEFAULT_RECORD_MAX_BYTES, InsightSettings
+from workbench.options import ByteSize, option, stacked, switch
+
+insight_options: Callable[[Callable[..., None]], Callable[..., None]] = stacked(
+    option(
+        "--record",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Write traffic as a trace for simulate: lengths and keyed hashes, no text.",
+    ),
+    option(
+        "--record-max-size",
+        type=ByteSize(),
+        default=f"{DEFAULT_RECORD_MAX_BYTES >> 30}Gi",
+        help="Then the recording stops.",
+    ),
+    switch("--tracing", help="Export OpenTelemetry spans, as the OTEL_* variables say."),
+)
+
+
+def insight_settings(flags: dict[str, Any]) -> InsightSettings:
+    return InsightSettings(flags["record"], flags["record_max_size"], flags["tracing"])
