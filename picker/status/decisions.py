@@ -87,8 +87,8 @@ class DecisionLog:
         self.open[demand] = decision = Decision(
             number=next(self._numbers),
             at=demand.at,
-            request_id=demand.hints.headers.get(REQUEST_ID, "")[:MAX_CLIENT_TEXT],
-            model=(demand.model or "")[:MAX_CLIENT_TEXT],
+            request_id=_shown(demand.hints.headers.get(REQUEST_ID)),
+            model=_shown(demand.model),
             endpoint=candidate.endpoint.address,
             prompt_tokens=demand.prompt_tokens,
             expected_cached_tokens=candidate.cached_tokens,
@@ -117,8 +117,8 @@ class DecisionLog:
         decision, self._just_ended = self._just_ended, None
         if decision:
             dispatch = request.dispatch
-            decision.request_id = request.request_id[:MAX_CLIENT_TEXT]  # ours, if the client sent none
-            decision.model = (dispatch.demand.model or "")[:MAX_CLIENT_TEXT]
+            decision.request_id = _shown(request.request_id)  # ours, if the client sent none
+            decision.model = _shown(dispatch.demand.model)
             decision.result = Result(
                 request.outcome.value,
                 request.status,
@@ -157,3 +157,8 @@ class DecisionLog:
             measure: Predicted(*(float(seconds[0]) for seconds in model.predict(snapshots)))
             for measure, model in self._slo.predictor.models.items()
         }
+
+
+def _shown(client_text: str | None) -> str:
+    """JSON can smuggle in half a surrogate pair, which no encoder takes."""
+    return (client_text or "")[:MAX_CLIENT_TEXT].encode(errors="replace").decode()

@@ -46,8 +46,8 @@ class Tracing:
         span, result = self._spans.pop(decision, None), decision.result
         if span is None or result is None:
             return
-        attributes = {
-            "gen_ai.request.model": decision.model.encode(errors="replace").decode(),
+        attributes: dict[str, str | float | None] = {
+            "gen_ai.request.model": decision.model,
             "gen_ai.usage.input_tokens": result.prompt_tokens,
             "gen_ai.usage.output_tokens": result.output_tokens,
             "http.response.status_code": result.status,

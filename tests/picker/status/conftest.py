@@ -1,0 +1,69 @@
+"""A router whose picks an Insight watches, and its status page on loopback."""
+
+import asyncio
+import contextlib
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+from prometheus_client import CollectorRegistry
+
+from picker.faults import faults_total
+from picker.load.demand import Hints
+from picker.payloads.reply import Usage
+from picker.routing.dispatch import Outcome
+from picker.status.insight import Insight, InsightSettings
+from picker.status.record import Finished
+from picker.status.traffic import TrafficMetrics
+from picker.status.web import status_app
+from tests.picker.fixtures import new_router
+
+
+class Watched:
+    def __init__(self, pods=3, policy="tokenway", slo=None, **settings):
+        self.router, self.queue, self.now = new_router(pods, policy), [], 0.0
+        self.insight = Insight(
+            InsightSettings(**settings), self.router.pool, slo, lambda: self.queue, lambda: self.now
+        )
+        self.router.policy = self.insight.around(
+            slo.around(self.router.policy) if slo else self.router.policy
+        )
+        self._registry = CollectorRegistry()
+        self._traffic = TrafficMetrics(self._registry, on_finished=self.insight.finished)
+
+    def route(self, payload, request_id="id", **headers):
+        return self.router.route(
+            payload, None, self.now, Hints(headers={"x-request-id": request_id, **headers})
+        )
+
+    def finish(self, dispatch, outcome=Outcome.COMPLETED, prompt_tokens=None):
+        dispatch.hear(1, self.now + 0.25)
+        usage = Usage(prompt_tokens=prompt_tokens, output_tokens=11, cached_tokens=None)
+        self.router.finish(dispatch, outcome, usage, self.now + 0.5)
+        request_id = dispatch.demand.hints.headers["x-request-id"]
+        self._traffic.finished(
+            Finished(request_id, dispatch, outcome, 200, usage, None, 0, 0, self.now + 0.5)
+        )
+
+    def client(self, guard=None):
+        app = status_app(self._registry, lambda: True, guard)
+        self.insight.add_routes(app, guard)
+        return TestClient(TestServer(app))
+
+    async def status(self, request_id=""):
+        async with self.client() as client:
+            return await (await client.get("/status.json", params={"request_id": request_id})).json()
+
+    async def shut_down(self):
+        running = asyncio.create_task(self.insight.run())
+        await asyncio.sleep(0)
+        running.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+
+
+@pytest.fixture(autouse=True)
+def no_faults():
+    """Routing survives an observer's bug, so no test would otherwise see it."""
+    before = faults_total.copy()
+    yield
+    assert faults_total == before

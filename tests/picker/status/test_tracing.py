@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
+
+from picker.routing.dispatch import Outcome
+from picker.status import tracing
+from tests.picker.fixtures import chat
+from tests.picker.status.conftest import Watched
+
+TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+
+
+@pytest.fixture
+def exporter(monkeypatch):
+    exporter = InMemorySpanExporter()
+    monkeypatch.setattr(tracing, "exporter_from_environment", lambda: exporter)
+    return exporter
+
+
+async def send(traceparent, outcome=Outcome.COMPLETED):
+    """Returns the headers for the pod. The gateway retries, which must not make a second span."""
+    watched = Watched(tracing=True)
+    dispatch = watched.route(chat("a secret", model="m"), traceparent=traceparent, authorization="secret")
+    [mark] = dispatch.policy.request_markers
+    onward = mark(dispatch.demand, dispatch.endpoint)
+    watched.router.served_by(dispatch, dispatch.spare, 0)
+    watched.finish(dispatch, outcome)
+    await watched.shut_down()
+    return onward
+
+
+async def test_a_span_continues_the_callers_trace_and_is_the_parent_of_the_pods(exporter):
+    onward = await send(f"00-{TRACE}-{CALLER}-01")
+    [span] = exporter.get_finished_spans()
+    assert (span.context.trace_id, span.parent.span_id) == (int(TRACE, 16), int(CALLER, 16))
+    assert onward == {"traceparent": f"00-{TRACE}-{span.context.span_id:016x}-01"}
+    assert span.attributes["gen_ai.usage.output_tokens"] == 11 and "secret" not in span.to_json()
+    assert span.resource.attributes["service.name"] == "tokenway-picker"
+
+
+async def test_a_malformed_context_starts_a_new_trace_and_a_failure_is_marked(exporter):
+    await send("nonsense", Outcome.SERVER_ERROR)
+    [span] = exporter.get_finished_spans()
+    assert span.parent is None and span.status.status_code is StatusCode.ERROR
+
+
+async def test_a_trace_that_the_caller_does_not_sample_is_passed_on_but_not_exported(exporter):
+    assert TRACE in (await send(f"00-{TRACE}-{CALLER}-00"))["traceparent"]
+    assert not exporter.get_finished_spans()
+
+
+def test_without_the_extra_it_warns_and_routes(monkeypatch, caplog):
+    monkeypatch.delitem(sys.modules, "picker.status.tracing")
+    monkeypatch.setitem(sys.modules, "opentelemetry.context", None)
+    watched = Watched(tracing=True)
+    watched.finish(watched.route(chat("hello")))
+    assert "'tracing' extra" in caplog.records[0].reason
