@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-picker bench-replicas bench-stepping
+.PHONY: install run test test-cluster lint format proto manifests images bench-backend bench-predictor bench-live bench-routing bench-overload bench-picker bench-replicas bench-stepping
 
 install: $(VENV)/.installed
 
@@ -57,6 +57,9 @@ bench-predictor: install
 
 bench-routing: install
 	$(BIN)/python -m benchmarks.routing $(ARGS)
+
+bench-overload: install
+	@$(BIN)/python -m benchmarks.overload $(ARGS)
 
 bench-picker: install
 	@$(BIN)/python -m benchmarks.picker $(ARGS)

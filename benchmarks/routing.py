@@ -12,7 +12,7 @@ from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from workbench.report import summarise
 from workbench.simulator.capacity import Run, find_capacity
 from workbench.simulator.pod import PodSpec
-from workbench.simulator.replay import replay
+from workbench.simulator.replay import DEFAULT_SETUP, replay
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import at_rate, with_non_streaming
 from workbench.workloads.traces import load_workload
@@ -56,8 +56,9 @@ def measure(name: str, traces: Path, first_seed: int, baselines: list[str]) -> d
         runs.append(Run(with_non_streaming(requests, workload.non_streaming, seed), seed))
 
     def capacity(policy: str, some_runs: list[Run], guess: float, tolerance: float) -> float:
+        setup = DEFAULT_SETUP.for_policy(policy)
         return find_capacity(
-            some_runs, workload.pods, POLICIES[policy], guess=guess, tolerance=tolerance
+            some_runs, workload.pods, POLICIES[policy], guess=guess, tolerance=tolerance, setup=setup
         ).rate
 
     ours = capacity(DEFAULT_POLICY, runs, workload.guess, 0.005)
@@ -70,7 +71,8 @@ def measure(name: str, traces: Path, first_seed: int, baselines: list[str]) -> d
     tails = {}
     for label, rate in (("at_best_baseline_capacity", rivals[best]), ("at_own_capacity", ours)):
         for policy in (DEFAULT_POLICY, best):
-            results = replay(at_rate(runs[1].requests, rate), workload.pods, POLICIES[policy](), runs[1].seed)
+            paced, setup = at_rate(runs[1].requests, rate), DEFAULT_SETUP.for_policy(policy)
+            results = replay(paced, workload.pods, POLICIES[policy](), runs[1].seed, setup=setup)
             ttft = summarise(results).ttft_seconds
             tails[f"{policy} {label}"] = ttft and round(ttft.p99, 2)
     return {

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Summary:
     end_to_end_seconds: Percentiles | None
     cache_hit_share: float  # of the prompt tokens of those that finished
     on_target_share: float  # of all requests
+    on_target_share_by_priority: dict[int, float] = field(default_factory=dict)  # highest first
 
 
 def summarise(results: Sequence[Result]) -> Summary:
@@ -50,6 +52,10 @@ def summarise(results: Sequence[Result]) -> Summary:
         end_to_end_seconds=_percentiles(result.seconds for result in finished),
         cache_hit_share=sum(result.cached_tokens for result in finished) / max(1, prompt_tokens),
         on_target_share=sum(result.on_target for result in results) / max(1, len(results)),
+        on_target_share_by_priority={
+            priority: fmean(result.on_target for result in results if result.priority == priority)
+            for priority in sorted({result.priority for result in results}, reverse=True)
+        },
     )
 
 
@@ -85,6 +91,9 @@ def print_table(
     console.print(f"{title} (simulated)" if simulated else title, style="bold")
     console.print(_table(summaries, capacities))
     for name, summary in summaries.items():
+        if len(shares := summary.on_target_share_by_priority) > 1:
+            parts = (f"{share:.1%} at priority {priority}" for priority, share in shares.items())
+            console.print(f"{name}: on target {', '.join(parts)}.")
         if summary.failed:
             console.print(f"{name}: {summary.failed:,} of {summary.requests:,} requests failed.")
     for name, capacity in (capacities or {}).items():

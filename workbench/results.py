@@ -23,6 +23,8 @@ class Result(NamedTuple):
     ttft: float | None = None  # None if it did not stream
     seconds: float | None = None  # None if it failed
     pod: int | None = None
+    priority: int = 0
+    tenant: str = ""
 
     @property
     def tpot(self) -> float | None:

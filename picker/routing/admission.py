@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,7 @@ class Admission:
         self._now = 0.0
         self._pool_empty_at = -math.inf
         self._closed = False
+        self._priorities = saturation.RecentPriorities()
 
     def submit(
         self,
@@ -59,6 +60,7 @@ class Admission:
         """Calls `on_decision` exactly once, unless the ticket is cancelled first; at once if it can."""
         hinted = None if subset is None else frozenset(subset)
         ticket = Ticket(payload, hinted, hints, now, size_bytes, on_decision)
+        self._priorities.note(hints.priority, now)
         self.pump(now)  # whatever still waits after this has no use for the room that is left
         try:
             decision = self._decide_on_arrival(ticket, now)
@@ -114,6 +116,10 @@ class Admission:
         bodyless = ticket.payload.api is Api.OTHER and not ticket.size_bytes  # such as a model list
         awaits_pool = self.limits.empty_pool_seconds and not self.router.pool.ready
         if bodyless or not (awaits_pool or self._is_full(ticket, now)):
+            if not bodyless and self._priorities.outranked(ticket.hints.priority, now):
+                # Left to choose freely, the policy could pile it on a pod whose headroom is gone.
+                endpoints = self.router.eligible(ticket.payload, ticket.subset)
+                return self._route(ticket, self._open_to(ticket, endpoints, now), now)
             return self.router.route(ticket.payload, ticket.subset, now, ticket.hints)
         if ticket.hints.priority < 0 and not awaits_pool:
             return RejectedError(
@@ -147,12 +153,10 @@ class Admission:
             except RejectedError as error:  # its pods have left, or the first to come serve another model
                 self._refuse(ticket, error.with_traceback(None))
                 return True
-            takers = self._takers(endpoints, now)
-            if not takers:
+            if not self._takers(endpoints, now):
                 usable[lane] = None  # routing says why
-            elif with_room := list(filter(self._has_room, takers)):
-                decoders = set(roles.decoders(endpoints))
-                usable[lane] = [*with_room, *(each for each in endpoints if each not in decoders)]
+            elif among := self._open_to(ticket, endpoints, now):
+                usable[lane] = among
         if not usable:
             return False
         ticket = self.queue.first_of(usable)
@@ -175,7 +179,18 @@ class Admission:
 
     def _is_full(self, ticket: Ticket, now: float) -> bool:
         takers = self._takers(self.router.eligible(ticket.payload, ticket.subset), now)
-        return bool(takers) and not any(map(self._has_room, takers))
+        return bool(takers) and not any(self._with_room(ticket, takers, now))
+
+    def _open_to(self, ticket: Ticket, endpoints: list[Endpoint], now: float) -> list[Endpoint]:
+        """The decoders that have room for it and, if there are any, the prefill pods."""
+        with_room = list(self._with_room(ticket, self._takers(endpoints, now), now))
+        decoders = set(roles.decoders(endpoints))
+        return with_room and [*with_room, *(each for each in endpoints if each not in decoders)]
+
+    def _with_room(self, ticket: Ticket, takers: list[Endpoint], now: float) -> Iterator[Endpoint]:
+        if self._priorities.outranked(priority := ticket.hints.priority, now):
+            takers = [each for each in takers if saturation.has_headroom(each, priority, now)]
+        return filter(self._has_room, takers)
 
     def _takers(self, endpoints: list[Endpoint], now: float) -> list[Endpoint]:
         """A dead pod holds no load, and must not pass for room."""

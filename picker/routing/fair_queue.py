@@ -22,6 +22,7 @@ class Lane(NamedTuple):
     model: str | None
     known_api: bool
     subset: frozenset[str] | None
+    priority: int
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +40,7 @@ class Ticket:
 
     @property
     def lane(self) -> Lane:
-        return Lane(self.payload.model, self.payload.api is not Api.OTHER, self.subset)
+        return Lane(self.payload.model, self.payload.api is not Api.OTHER, self.subset, self.hints.priority)
 
 
 @dataclass(slots=True, eq=False)

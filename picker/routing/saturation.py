@@ -1,16 +1,65 @@
 """Whether a pod can take more. It reads the ledger, so each booking counts before the next is judged."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
+from picker.load.ledger import Lease
 from picker.pool.endpoint import Endpoint
 
 MAX_PREFILL_SECONDS = 2.0
 MAX_WAITING = 8
 
+# What lower priorities may fill. A pod cannot reorder its work, so the rest is all that a higher one gets.
+# Times are in the pod's own empty steps, so that slow hardware still batches.
+HEADROOM_PREFILL_STEPS = 30.0
+HEADROOM_DECODE_STEPS = 2.5
+HEADROOM_MEMORY = 0.7
+PACE_STEPS = 4.0  # for each token of a reply without a target of its own
+STALL_STEPS = 80.0  # what a typical prompt takes
+PRIORITY_MEMORY_SECONDS = 10.0
+
+
+class RecentPriorities:
+    """Headroom costs throughput, so it is kept only while there is someone to keep it for."""
+
+    def __init__(self) -> None:
+        self._seen_at: dict[int, float] = {}  # few: priorities come from the operator's objectives
+
+    def note(self, priority: int, now: float) -> None:
+        self._seen_at[priority] = now
+
+    def outranked(self, priority: int, now: float) -> bool:
+        since = now - PRIORITY_MEMORY_SECONDS
+        return any(other > priority and at > since for other, at in self._seen_at.items())
+
 
 def has_room(endpoint: Endpoint) -> bool:
     return _fullness(endpoint) < 1
+
+
+def has_headroom(endpoint: Endpoint, priority: int, now: float) -> bool:
+    """Whether it is light enough to take more and still serve a higher priority on time."""
+    if not endpoint.report.kv_capacity_tokens:
+        return True
+    ledger, costs = endpoint.ledger, endpoint.speed.costs
+    return (
+        _prefill_seconds(endpoint) < HEADROOM_PREFILL_STEPS * costs.step
+        and costs.step_seconds(ledger.sequences, ledger.context_tokens) < HEADROOM_DECODE_STEPS * costs.step
+        and _memory_share(endpoint) < HEADROOM_MEMORY
+        and all(
+            _can_bear_a_stall(lease, costs.step, now)
+            for lease in ledger.leases
+            if lease.demand.hints.priority > priority
+        )
+    )
+
+
+def _can_bear_a_stall(lease: Lease, step: float, now: float) -> bool:
+    """A new prompt stalls every reply on its pod, so each must be far enough ahead of its pace."""
+    if not lease.generated_tokens:
+        return False
+    allowed = (lease.demand.targets.tpot or PACE_STEPS * step) * lease.generated_tokens / lease.sequences
+    return now - lease.decoding_since + STALL_STEPS * step < allowed
 
 
 def pool_saturation(endpoints: Sequence[Endpoint]) -> float:
@@ -19,13 +68,29 @@ def pool_saturation(endpoints: Sequence[Endpoint]) -> float:
 
 
 def _fullness(endpoint: Endpoint) -> float:
-    ledger, report = endpoint.ledger, endpoint.report
+    report = endpoint.report
     queue = 0.0
     if report.waiting:  # then whatever was sent since the scrape waits too
-        unseen = takewhile(lambda lease: lease.started_at > endpoint.reported_at, reversed(ledger.leases))
-        queue = (report.waiting + sum(lease.sequences for lease in unseen)) / MAX_WAITING
+        queue = (report.waiting + sum(lease.sequences for lease in _since_scrape(endpoint))) / MAX_WAITING
     if not report.kv_capacity_tokens:  # a pod that does not say its size is not judged on a guess
         return queue
-    prefill = endpoint.speed.costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
-    memory = (ledger.context_tokens + endpoint.outside.context_tokens) / report.kv_capacity_tokens
-    return max(queue, prefill / MAX_PREFILL_SECONDS, memory)
+    return max(queue, _prefill_seconds(endpoint) / MAX_PREFILL_SECONDS, _memory_share(endpoint))
+
+
+def _since_scrape(endpoint: Endpoint) -> Iterator[Lease]:
+    return takewhile(lambda lease: lease.started_at > endpoint.reported_at, reversed(endpoint.ledger.leases))
+
+
+def _prefill_seconds(endpoint: Endpoint) -> float:
+    ledger = endpoint.ledger
+    return endpoint.speed.costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
+
+
+def _memory_share(endpoint: Endpoint) -> float:
+    ledger, capacity = endpoint.ledger, endpoint.prefixes.capacity_tokens
+    booked = (ledger.context_tokens + endpoint.outside.context_tokens) / capacity
+    if (usage := endpoint.report.kv_usage) is None:
+        return booked
+    # The ledger counts a shared prefix once per request; the pod knows better but misses what is on its way.
+    started = sum(lease.uncached_tokens for lease in _since_scrape(endpoint) if lease.generated_tokens)
+    return min(booked, usage + (ledger.prefill_tokens + started) / capacity)

@@ -42,19 +42,19 @@ class Experiment:
     def run(self, policy: str, on_request: Callable[[], object]) -> Finding:
         new_policy = self.configs[policy].new_policy if policy in self.configs else POLICIES[policy]
         try:
-            return self._run(new_policy, on_request)
+            return self._run(new_policy, self.setup.for_policy(policy), on_request)
         except RejectedError as error:
             note = "Simulated pods have no labels but the prefill role, and simulated requests no headers."
             raise UnroutableError(f"{policy}: {error} {note}") from None
 
-    def _run(self, new_policy: Callable[[], Policy], on_request: Callable[[], object]) -> Finding:
+    def _run(
+        self, new_policy: Callable[[], Policy], setup: PickerSetup, on_request: Callable[[], object]
+    ) -> Finding:
         if self.search_capacity:
-            capacity = find_capacity(
-                self.runs, self.specs, new_policy, on_request=on_request, setup=self.setup
-            )
+            capacity = find_capacity(self.runs, self.specs, new_policy, on_request=on_request, setup=setup)
             return Finding(capacity.results, capacity)
         replays = (
-            replay(requests, self.specs, new_policy(), seed, on_request, self.setup)
+            replay(requests, self.specs, new_policy(), seed, on_request, setup)
             for requests, seed in self.runs
         )
         return Finding([result for results in replays for result in results])

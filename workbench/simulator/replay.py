@@ -5,19 +5,25 @@ end, and scrapes as old as its interval makes them. It never sees an output leng
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
+from picker.errors import RejectedError
+from picker.load.demand import Hints
 from picker.load.ledger import LeaseLimits
 from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload, Segment
 from picker.pool.pool import Pool
 from picker.pool.spec import EndpointSpec
+from picker.routing.admission import Admission, QueueLimits
 from picker.routing.dispatch import Dispatch, Outcome
+from picker.routing.policies import DEFAULT_POLICY
 from picker.routing.policy import Policy
 from picker.routing.roles import ROLE_LABEL
 from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS, SWEEP_INTERVAL_SECONDS, Router
 from workbench.results import Result
+from workbench.simulator.events import TracePrompt, true_index
 from workbench.simulator.handoff import Network
 from workbench.simulator.pod import Pod, PodSpec
 from workbench.workloads.request import TraceRequest
@@ -25,11 +31,18 @@ from workbench.workloads.text import prompt_text
 
 # Bytes per token vary by this much from block to block, so that the router has to estimate.
 TEXT_UNEVENNESS = 0.15
+# Pods advance one at a time, so the queue learns of a first token or a finish up to this much later.
+PUMP_INTERVAL_SECONDS = 0.01
 
 
 class PickerSetup(NamedTuple):
     split_min_tokens: int = DEFAULT_SPLIT_MIN_TOKENS
     kv_events: bool = False
+    queue: bool = False  # whether requests wait in the picker while the pool is full
+
+    def for_policy(self, name: str) -> "PickerSetup":
+        """Baselines run as their authors run them, with no queue."""
+        return self._replace(queue=name == DEFAULT_POLICY)
 
 
 DEFAULT_SETUP = PickerSetup()
@@ -46,6 +59,7 @@ class _Client:
 
     def streamed(self, tokens: int, now: float) -> None:
         if tokens > self.dispatch.seen_tokens:
+            self._replay.load_fell |= not self.dispatch.seen_tokens
             self.dispatch.hear(tokens - self.dispatch.seen_tokens, now)
 
     def finished(self, cached_tokens: int, now: float) -> None:
@@ -54,11 +68,9 @@ class _Client:
         usage = Usage(request.prompt_tokens, request.output_tokens, cached_tokens)
         self._router.finish(dispatch, Outcome.COMPLETED, usage, now)
         ttft = None if dispatch.first_token_at is None else dispatch.first_token_at - request.at
-        self._replay.record(
-            Result(
-                request.prompt_tokens, cached_tokens, request.output_tokens, ttft, now - request.at, self._pod
-            )
-        )
+        self._replay.load_fell = True
+        served = (cached_tokens, request.output_tokens, ttft, now - request.at, self._pod)
+        self._replay.record(request, Result(request.prompt_tokens, *served))
 
 
 class Replay:
@@ -72,6 +84,10 @@ class Replay:
             Pool(LeaseLimits()), policy, Random(seed), split_min_tokens=setup.split_min_tokens
         )
         self.routers = [self.router]  # more when pickers are replicated
+        self._admission = Admission(self.router, QueueLimits()) if setup.queue else None
+        self._kv_events = setup.kv_events
+        self._undecided = 0
+        self.load_fell = False  # since the queue was last pumped
         self.pods: list[Pod] = []
         self._prefill_pods: list[Pod] = []
         self._network = Network()
@@ -79,14 +95,10 @@ class Replay:
         self.misses = 0
         for spec in specs:
             self.add_pod(spec)
-        if setup.kv_events:
-            from workbench.simulator.events import feed_events  # it imports this module
-
-            feed_events(self)
 
     @property
     def _busy(self) -> bool:
-        return self._network.busy or any(pod.busy for pod in self.pods)
+        return self._undecided > 0 or self._network.busy or any(pod.busy for pod in self.pods)
 
     def add_pod(self, spec: PodSpec) -> None:
         self.pods.append(Pod(spec, Random(self._seed * 1000 + len(self.pods))))
@@ -97,26 +109,44 @@ class Replay:
         ]
         for router in self.routers:
             router.pool.update(endpoints, self.now)
+            if self._kv_events:
+                router.pool.ready[-1].exact = true_index(self.pods[-1])
 
     def submit(self, request: TraceRequest, picker: int = 0) -> None:
         router = self.routers[picker]
         self.advance(request.at)
-        prompt = (Segment(prompt_text(request, self._seed, TEXT_UNEVENNESS)),)
-        payload = RequestPayload(Api.COMPLETIONS, (prompt,), stream=request.stream)
-        dispatch = router.route(payload, None, self.now)
+        text = prompt_text(request, self._seed, TEXT_UNEVENNESS)
+        payload = RequestPayload(Api.COMPLETIONS, ((Segment(text),),), stream=request.stream)
+        tokens = (TracePrompt(request),) if self._kv_events else ()
+        hints = Hints(priority=request.priority, tenant=request.tenant, prompts=tokens)
+        if self._admission is not None and router is self.router:
+            self._undecided += 1
+            decided = partial(self._decided, request)
+            self._admission.submit(payload, None, self.now, hints, size_bytes=len(text), on_decision=decided)
+        else:
+            self._send(router, request, router.route(payload, None, self.now, hints))
+
+    def _decided(self, request: TraceRequest, decision: Dispatch | RejectedError) -> None:
+        self._undecided -= 1
+        if isinstance(decision, RejectedError):
+            self.record(request, Result(request.prompt_tokens))
+        else:
+            self._send(self.router, request, decision)
+
+    def _send(self, router: Router, request: TraceRequest, dispatch: Dispatch) -> None:
         index = _index_of(dispatch.endpoint.address)
         pod, client = self.pods[index], _Client(self, router, request, dispatch, index)
         prefiller = self.pods[_index_of(dispatch.prefiller)] if dispatch.prefiller else None
         if not pod.fits(request):
             router.finish(dispatch, Outcome.CLIENT_ERROR, None, self.now)
-            self.record(Result(request.prompt_tokens, pod=index))
+            self.record(request, Result(request.prompt_tokens, pod=index))
         elif prefiller and prefiller.fits(request._replace(output_tokens=1)):
             self._network.split(request, client, prefiller, pod, self.now)
         else:
             pod.submit(request, client, self.now)
 
-    def record(self, result: Result) -> None:
-        self.results.append(result)
+    def record(self, request: TraceRequest, result: Result) -> None:
+        self.results.append(result._replace(priority=request.priority, tenant=request.tenant))
         self.misses += not result.on_target
 
     def advance(self, until: float) -> None:
@@ -126,7 +156,8 @@ class Replay:
                 skip_to = until - max(self._scrape_interval, SWEEP_INTERVAL_SECONDS)
                 self._next_sweep = max(self._next_sweep, skip_to)
                 self._next_scrape = max(self._next_scrape, skip_to)
-            self.now = min(until, self._next_sweep, self._next_scrape)
+            next_pump = self.now + PUMP_INTERVAL_SECONDS if self._undecided else until
+            self.now = min(until, next_pump, self._next_sweep, self._next_scrape)
             for pod in self._prefill_pods:
                 pod.advance(self.now)
             self._network.deliver(self.now)
@@ -136,8 +167,13 @@ class Replay:
                 self._scrape()
             if self.now >= self._next_sweep:
                 self._sweep()
+            if self._admission is not None and self._undecided and self.load_fell:
+                self.load_fell = False
+                self._admission.pump(self.now)
 
     def drain(self) -> None:
+        while self._undecided:
+            self.advance(self.now + SWEEP_INTERVAL_SECONDS)
         # No pick is left to inform, so upkeep can be rare.
         while self._busy:
             self._next_sweep = self._next_scrape = self.now + 1
@@ -156,6 +192,7 @@ class Replay:
             pod.stream_tokens(self.now)
         for router in self.routers:
             router.sweep(self.now)
+        self.load_fell = True  # estimates have moved on, and waits may have run out
 
 
 def _index_of(address: str) -> int:

@@ -18,6 +18,8 @@ class TraceRequest(NamedTuple):
     prompt_tokens: int  # the sum over its blocks; at least 1
     output_tokens: int  # at least 1
     stream: bool = True
+    priority: int = 0
+    tenant: str = ""
 
 
 def mean_rate(requests: Sequence[TraceRequest]) -> float | None:
@@ -37,3 +39,8 @@ def at_rate(requests: Sequence[TraceRequest], rate: float) -> list[TraceRequest]
 def with_non_streaming(requests: Sequence[TraceRequest], share: float, seed: int) -> list[TraceRequest]:
     random = Random(seed)
     return [request._replace(stream=random.random() >= share) for request in requests]
+
+
+def with_high_priority(requests: Sequence[TraceRequest], share: float, seed: int) -> list[TraceRequest]:
+    random = Random(f"priority/{seed}")  # its own draws, or they would be the non-streaming ones
+    return [request._replace(priority=int(random.random() < share)) for request in requests]
