@@ -26,6 +26,7 @@ from picker.listeners import Listeners
 from picker.pool.pool import Pool
 from picker.pool.scraper import PodMetricsSettings, Scraper, ScrapeSettings
 from picker.pool.spec import EndpointSpec
+from picker.routing.admission import Admission, QueueLimits
 from picker.routing.config.loader import PickerConfig
 from picker.routing.config.reload import watch_config
 from picker.routing.policies import POLICIES
@@ -33,8 +34,10 @@ from picker.routing.policy import Policy
 from picker.routing.router import SWEEP_INTERVAL_SECONDS, Router
 from picker.settings import KvEventSettings, PickerSettings, StateSettings, Surroundings
 from picker.status.gauges import PoolGauges
+from picker.status.insight import Insight
 from picker.status.kv_events import KvEventMetrics
 from picker.status.predictions import PredictorMetrics
+from picker.status.queue import QueueMetrics
 from picker.status.traffic import TrafficMetrics
 from picker.status.upstream import UpstreamPoolGauges
 from picker.status.web import status_app
@@ -54,6 +57,7 @@ class Picker:
         routing = settings.routing
         self._pool = Pool(settings.leases, settings.scraping.stale_after_seconds, settings.ejection)
         self._slo = SloRouting(Predictor(routing.predictor_features)) if routing.predictor_features else None
+        self._insight = Insight(settings.insight, self._pool, self._slo, self._queue_summary, time.monotonic)
         self._router = Router(
             self._pool,
             self._new_policy(routing.config),
@@ -64,6 +68,7 @@ class Picker:
             offered_fallbacks=routing.offered_fallbacks,
             split_min_tokens=routing.split_min_tokens,
         )
+        self._admission = Admission(self._router, self._queue_limits(routing.config))
         self._scraper = Scraper(self._pool, self._scrape_settings(routing.config, self._router.policy))
         uploads = UploadBudget(settings.max_body_bytes, settings.max_buffered_bytes)
 
@@ -71,6 +76,9 @@ class Picker:
         ProcessCollector(registry=registry)
         registry.register(PoolGauges(self._pool, uploads, time.monotonic))
         registry.register(UpstreamPoolGauges(self._pool, surroundings.pool_name))
+        queue_metrics = QueueMetrics(self._admission, surroundings.pool_name)
+        registry.register(queue_metrics)
+        self._admission.on_wait = queue_metrics.waited
         if self._slo:
             registry.register(PredictorMetrics(self._slo.predictor, self._slo.prospects_total))
         self._sync = self._new_sync(settings.state) if settings.state else None
@@ -78,10 +86,12 @@ class Picker:
         tokenizer = None
         if settings.kv_events:
             self._tracker, tokenizer = self._new_tracking(settings.kv_events)
-        traffic = TrafficMetrics(registry)
+        traffic = TrafficMetrics(registry, on_finished=self._insight.finished)
         self._listeners = Listeners(
             settings.listeners,
-            lambda: Exchange(self._router, uploads, traffic, time.monotonic, tokenizer),
+            lambda: Exchange(
+                self._admission, uploads, traffic, time.monotonic, tokenizer, settings.queue.identities
+            ),
             uploads,
         )
         self._signalled = asyncio.Event()
@@ -97,6 +107,7 @@ class Picker:
             app = status_app(
                 self._registry, lambda: self._listeners.health.ready, self._surroundings.metrics_guard
             )
+            self._insight.add_routes(app, self._surroundings.metrics_guard)
             await self._listeners.open(app, running)
             if await self._unless_signalled(self._find_endpoints()):
                 await self._serve()
@@ -114,14 +125,20 @@ class Picker:
             self._signalled.clear()
             log.info("draining", extra={"limit_seconds": settings.drain_seconds})
             readiness.cancel()  # gives up the lead now, so that another replica takes new requests
+            upkeep.append(tasks.create_task(self._close_queue()))
             await self._unless_signalled(
                 self._listeners.drain(settings.drain_delay_seconds, settings.drain_seconds)
             )
             for task in upkeep:
                 task.cancel()
 
+    async def _close_queue(self) -> None:
+        """Those that wait get half of the drain to find a pod, and are then told to try elsewhere."""
+        await asyncio.sleep(self._settings.drain_seconds / 2 if self._pool.ready else 0)
+        self._admission.close(time.monotonic())
+
     def _upkeep(self) -> list[Coroutine[Any, Any, None]]:
-        work = [self._surroundings.discovery.watch(self._set_endpoints), self._sweep()]
+        work = [self._surroundings.discovery.watch(self._set_endpoints), self._sweep(), self._insight.run()]
         if self._sync:
             work.append(self._sync.run())
         if self._tracker:
@@ -179,11 +196,11 @@ class Picker:
             for warning in config.warnings:
                 log.warning("config warning", extra={"warning": warning})
             policy = config.new_policy(self._slo)
-        if self._slo is None:
-            return policy
-        if config and config.replaces_slo_routing:
-            return dataclasses.replace(policy, observers=(*policy.observers, self._slo))
-        return self._slo.around(policy)
+        if self._slo and config and config.replaces_slo_routing:
+            policy = dataclasses.replace(policy, observers=(*policy.observers, self._slo))
+        elif self._slo:
+            policy = self._slo.around(policy)
+        return self._insight.around(policy)
 
     def _scrape_settings(self, config: PickerConfig | None, policy: Policy) -> ScrapeSettings:
         flags = self._settings.scraping
@@ -193,10 +210,21 @@ class Picker:
         interval = flags.interval_seconds or policy.scrape_interval_seconds
         return ScrapeSettings(interval, flags.api_key, pod_metrics)
 
+    def _queue_summary(self) -> list[dict[str, Any]]:
+        return self._admission.summary()
+
+    def _queue_limits(self, config: PickerConfig | None) -> QueueLimits:
+        # Bodies that wait stay in the upload buffer, and must leave room for those that arrive.
+        most_bytes = self._settings.max_buffered_bytes // 2
+        limits = dict(config.queue_limits if config else {})
+        limits["max_bytes"] = min(limits.get("max_bytes", most_bytes), most_bytes)
+        return QueueLimits(**{**limits, **self._settings.queue.limits})
+
     def _apply_config(self, config: PickerConfig) -> None:
         policy = self._new_policy(config)
         self._scraper.reconfigure(self._scrape_settings(config, policy))
-        self._router.policy = policy  # last, as either step above can fail
+        self._router.policy = policy  # only now, as either step above can fail
+        self._admission.limits = self._queue_limits(config)
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._pool.update(specs, time.monotonic())
@@ -209,5 +237,6 @@ class Picker:
             await asyncio.sleep(SWEEP_INTERVAL_SECONDS)
             try:
                 self._router.sweep(time.monotonic())
+                self._admission.pump(time.monotonic())
             except Exception:
                 report_fault("sweep")

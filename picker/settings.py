@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from picker.extproc.identity import BY_HEADERS, Identities
 from picker.latency.features import FeatureSet
 from picker.listeners import ListenSettings
 from picker.load.ledger import LeaseLimits
@@ -13,6 +14,7 @@ from picker.pool.health import EjectionRules
 from picker.routing.catalog import Catalog
 from picker.routing.config.loader import PickerConfig
 from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS
+from picker.status.insight import InsightSettings
 from picker.status.web import Guard
 
 # Runs until cancelled, and calls back whenever this replica gains or loses the lead.
@@ -67,6 +69,14 @@ class KvEventSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class QueueSettings:
+    limits: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # fields of QueueLimits, which win over the config's
+    identities: Identities = BY_HEADERS
+
+
+@dataclass(frozen=True, slots=True)
 class PickerSettings:
     listeners: ListenSettings
     routing: RoutingSettings
@@ -79,3 +89,5 @@ class PickerSettings:
     drain_seconds: float
     state: StateSettings | None = None
     kv_events: KvEventSettings | None = None
+    queue: QueueSettings = field(default_factory=QueueSettings)
+    insight: InsightSettings = field(default_factory=InsightSettings)

@@ -20,6 +20,13 @@ _ERROR_TYPES = {
     413: "invalid_request_error",
     429: "rate_limit_error",
 }
+_DROPPED_REASONS = {
+    "saturated": "rejected-saturated",
+    "queue_full": "rejected-saturated",
+    "no_endpoints": "rejected-no-endpoints",
+    "queue_timeout": "rejected-ttl-expired",
+    "shutting_down": "rejected-shutting-down",
+}
 
 REQUEST_TRAILERS = wire.ProcessingResponse(request_trailers=wire.Empty()).SerializeToString()
 RESPONSE_TRAILERS = wire.ProcessingResponse(response_trailers=wire.Empty()).SerializeToString()
@@ -103,7 +110,8 @@ def rejection(error: RejectedError) -> bytes:
     detail = {"message": str(error), "type": kind, "param": None, "code": error.code}
     immediate.body = json.dumps({"error": detail}).encode()
     retry = {"retry-after": "1"} if error.status in (429, 503) else {}
-    _mutate(immediate.headers, {"content-type": "application/json", **retry}, ())
+    reason = {headers.DROPPED_REASON: _DROPPED_REASONS[error.code]} if error.code in _DROPPED_REASONS else {}
+    _mutate(immediate.headers, {"content-type": "application/json", **retry, **reason}, ())
     return message.SerializeToString()
 
 

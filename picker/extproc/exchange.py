@@ -10,14 +10,15 @@ from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
 from picker.extproc.calls import Answer, CallError, Status
+from picker.extproc.identity import BY_HEADERS, Identities
 from picker.extproc.reply_half import ReplyHalf
 from picker.extproc.request_half import RequestHalf
 from picker.extproc.uploads import UploadBudget
 from picker.faults import report_fault
 from picker.kvevents.tokenizer import Tokenizer
 from picker.payloads.reply import Usage
+from picker.routing.admission import Admission
 from picker.routing.dispatch import Outcome
-from picker.routing.router import Router
 from picker.status.record import Finished
 from picker.status.traffic import TrafficMetrics
 
@@ -27,16 +28,17 @@ log = logging.getLogger(__name__)
 class Exchange:
     def __init__(
         self,
-        router: Router,
+        admission: Admission,
         budget: UploadBudget,
         metrics: TrafficMetrics,
         clock: Callable[[], float],
         tokenizer: Tokenizer | None = None,
+        identities: Identities = BY_HEADERS,
     ) -> None:
-        self._router = router
+        self._admission, self._router = admission, admission.router
         self._metrics = metrics
         self._clock = clock
-        self._request = RequestHalf(router, budget, clock, tokenizer)
+        self._request = RequestHalf(admission, budget, clock, tokenizer, identities)
         self._reply: ReplyHalf | None = None
         self._reply_mode = wire.FULL_DUPLEX_STREAMED
         self._settled = False
@@ -53,10 +55,14 @@ class Exchange:
             return self._answer(message)
         # Every token comes this way.
         reply, body = self._reply or self._current_reply(), message.response_body
+        dispatch = self._request.dispatch
+        prefilling = dispatch is not None and not dispatch.seen_tokens
         to_send = reply.on_body(body.body, self._clock(), body.end_of_stream)
         # Before the last piece leaves: a client that has its whole reply finds the load gone.
         if reply.ended:
             self._settle(reply.outcome(complete=True))
+        elif prefilling:  # a first token makes room for another prompt
+            self._offer_room()
         return to_send
 
     def close(self) -> None:
@@ -141,6 +147,13 @@ class Exchange:
             self._metrics.finished(
                 Finished(request.request_id, dispatch, outcome, status, usage, request.alias, *sizes, now)
             )
+        except Exception:
+            report_fault("release")
+        self._offer_room()
+
+    def _offer_room(self) -> None:
+        try:
+            self._admission.pump(self._clock())
         except Exception:
             report_fault("release")
 

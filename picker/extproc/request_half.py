@@ -11,6 +11,7 @@ from picker.errors import RejectedError
 from picker.extproc import answers, headers
 from picker.extproc import wire_pb2 as wire
 from picker.extproc.calls import PAUSE, Answer
+from picker.extproc.identity import Identities
 from picker.extproc.uploads import Upload, UploadBudget
 from picker.faults import report_fault
 from picker.kvevents.tokenizer import Prompts, Tokenizer
@@ -19,8 +20,8 @@ from picker.payloads.json_text import Body
 from picker.payloads.reader import opaque_payload, read_request
 from picker.payloads.request import MalformedBodyError, RequestPayload
 from picker.payloads.rewrite import ModelRestorer, rewrite_model
+from picker.routing.admission import Admission, Decision, Ticket
 from picker.routing.dispatch import Dispatch
-from picker.routing.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,20 @@ class RequestHalf:
     """
 
     def __init__(
-        self, router: Router, budget: UploadBudget, clock: Callable[[], float], tokenizer: Tokenizer | None
+        self,
+        admission: Admission,
+        budget: UploadBudget,
+        clock: Callable[[], float],
+        tokenizer: Tokenizer | None,
+        identities: Identities,
     ) -> None:
         self._clock, self._tokenizer = clock, tokenizer
         self._tokenizing: Future[Prompts] | None = None
         self._prompts: Prompts = ()
-        self._router = router
+        self._admission, self._router, self._identities = admission, admission.router, identities
+        self._ticket: Ticket | None = None
+        self._waiting: Future[None] | None = None
+        self._refusal: RejectedError | None = None
         self._budget = budget
         self._upload = Upload(budget)
         self._mode = wire.FULL_DUPLEX_STREAMED  # older proxies do not say, and the protocol requires it
@@ -57,7 +66,7 @@ class RequestHalf:
         self.dispatch: Dispatch | None = None
         self.restorer: ModelRestorer | None = None
 
-    def on_headers(self, message: wire.ProcessingRequest, now: float) -> Iterable[bytes]:
+    def on_headers(self, message: wire.ProcessingRequest, now: float) -> Iterable[Answer]:
         if message.HasField("protocol_config"):
             self._mode = message.protocol_config.request_body_mode
         self._headers = headers.read_headers(message.request_headers)
@@ -69,13 +78,13 @@ class RequestHalf:
         self._budget.check_size(declared_bytes)
         # A WebSocket's "body" never ends, so there is nothing to wait for.
         if message.request_headers.end_of_stream or self._headers.get("upgrade", "").lower() == "websocket":
-            return [self._route("request_headers", opaque_payload(0), now)]
+            return self._route("request_headers", opaque_payload(0), now, 0)
         if self._mode == wire.FULL_DUPLEX_STREAMED:
             return ()
         if self._mode in _BUFFERED_MODES:
             return [answers.proceed("request_headers", remove_headers=headers.RESERVED)]
         _warn_of_blind_mode(self._mode)
-        return [self._route("request_headers", opaque_payload(declared_bytes), now)]
+        return self._route("request_headers", opaque_payload(declared_bytes), now, max(1, declared_bytes))
 
     def on_body(self, message: wire.ProcessingRequest, now: float) -> Iterable[Answer]:
         chunk, last = message.request_body.body, message.request_body.end_of_stream
@@ -109,6 +118,11 @@ class RequestHalf:
     def close(self) -> None:
         if self._tokenizing:
             self._tokenizing.cancel()
+        if self._ticket:
+            self._admission.cancel(self._ticket)
+            self._ticket = None
+        if self._waiting:
+            self._waiting.cancel()
         self._upload.discard()
 
     def _route_duplex(self, now: float, *, trailers_follow: bool) -> Iterator[Answer]:
@@ -124,7 +138,7 @@ class RequestHalf:
         # HTTP/1.1 can carry trailers only after a chunked body.
         if not trailers_follow:
             self._new_headers["content-length"] = str(len(body))
-        yield self._route("request_headers", payload, now)
+        yield from self._route("request_headers", payload, now, len(body))
         del payload
         if body or not trailers_follow:
             yield from answers.pieces("request_body", body, last=not trailers_follow)
@@ -139,7 +153,7 @@ class RequestHalf:
         if rewritten:
             self._new_headers["content-length"] = str(len(rewritten))
         self._upload.discard()
-        yield self._route("request_body", payload, now, rewritten)
+        yield from self._route("request_body", payload, now, self.body_bytes, rewritten)
 
     def _tokenize(
         self, tokenizer: Tokenizer, payload: RequestPayload, body: Body
@@ -166,9 +180,36 @@ class RequestHalf:
         self._upload.discard()
 
     def _route(
-        self, stage: answers.Stage, payload: RequestPayload, now: float, body: bytes | None = None
-    ) -> bytes:
-        self.dispatch = dispatch = self._router.route(payload, self._subset, now, self._hints())
+        self,
+        stage: answers.Stage,
+        payload: RequestPayload,
+        now: float,
+        size_bytes: int,
+        body: bytes | None = None,
+    ) -> Iterator[Answer]:
+        self._ticket = self._admission.submit(
+            payload, self._subset, now, self._hints(), size_bytes=size_bytes, on_decision=self._decided
+        )
+        if not (self.dispatch or self._refusal):
+            self._waiting = Future()
+            yield self._waiting
+        self._ticket = None  # it holds the prompt
+        if self._refusal:
+            # A copy, as an error that is kept here would form a cycle with its traceback.
+            raise RejectedError(self._refusal.status, self._refusal.code, str(self._refusal))
+        if self.dispatch:
+            yield self._send_on(stage, self.dispatch, body)
+
+    def _decided(self, decision: Decision) -> None:
+        """Keeps the booking at once, so that it is released even if the call never resumes."""
+        if isinstance(decision, RejectedError):
+            self._refusal = decision
+        else:
+            self.dispatch = decision
+        if self._waiting and not self._waiting.done():
+            self._waiting.set_result(None)
+
+    def _send_on(self, stage: answers.Stage, dispatch: Dispatch, body: bytes | None) -> bytes:
         try:
             for mark in dispatch.policy.request_markers:
                 self._new_headers.update(mark(dispatch.demand, dispatch.endpoint))
@@ -190,9 +231,8 @@ class RequestHalf:
         )
 
     def _hints(self) -> Hints:
-        objective = headers.read_either(self._headers, headers.OBJECTIVE) or ""
-        priority = self._router.catalog.priorities.get(objective, 0)
-        return Hints(headers.read_targets(self._headers), priority, self._headers, self._prompts)
+        tenant, priority = self._identities.tenant_and_priority(self._headers, self._router.catalog)
+        return Hints(headers.read_targets(self._headers), priority, self._headers, self._prompts, tenant)
 
     def _read_body(self) -> RequestPayload:
         body = self._upload.body

@@ -14,7 +14,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Simulating in this process would otherwise silence the picker's log for later tests.
     monkeypatch.setattr("workbench.simulator.experiment._quieten_picker", lambda: None)
-    (tmp_path / "good.yaml").write_bytes(document("queue-scorer", featureGates=["flowControl"]))
+    (tmp_path / "good.yaml").write_bytes(document("queue-scorer", featureGates=["dataLayer"]))
     (tmp_path / "own.yaml").write_bytes(document("tokenway-scorer"))
     (tmp_path / "bad.yaml").write_bytes(document("queue-scoer"))
     (tmp_path / "prefill.yaml").write_bytes(document("prefill-filter"))
@@ -24,7 +24,7 @@ def run(tmp_path, monkeypatch):
 def test_check_prints_the_profile_and_the_warnings(run):
     result = run("check", "good.yaml")
     assert result.exit_code == 0
-    assert "scorer  queue-scorer x 1" in result.stdout and "nothing is queued" in result.stdout
+    assert "scorer  queue-scorer x 1" in result.stdout and "one scraper" in result.stdout
 
 
 @pytest.mark.parametrize("command", [("check",), (*SIMULATE, "--config-file")])
@@ -37,7 +37,7 @@ def test_a_refused_file_gives_status_1(run, command, file, cause):
 
 def test_simulate_compares_files_with_the_default_policy(run):
     result = run(*SIMULATE, "--config-file", "good.yaml", "--config-file", "own.yaml", "--jobs", "2")
-    assert result.exit_code == 0 and "nothing is queued" in result.stderr
+    assert result.exit_code == 0 and "one scraper" in result.stderr
     json.loads(result.stdout)
     assert all(f'"{name}"' in result.stdout for name in ("tokenway", "good.yaml", "own.yaml"))
 

@@ -28,6 +28,8 @@ from picker.settings import (
     Surroundings,
 )
 from workbench.commands.picker_discovery import discovery_options, finds_pods_in_cluster, surroundings_from
+from workbench.commands.picker_insight import insight_options, insight_settings
+from workbench.commands.picker_queue import queue_options, queue_settings
 from workbench.commands.picker_upstream import apply_upstream_flags, pod_metrics_overrides, upstream_options
 from workbench.logs import log_options
 from workbench.options import PORT, ByteSize, Duration, host_option, option, switch
@@ -99,6 +101,8 @@ _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
     type=Duration(allow_zero=True),
     help="The part of that in which new requests are still taken.  [default: 5s in a cluster, else 0]",
 )
+@queue_options
+@insight_options
 @upstream_options
 @log_options
 def command(**flags: Any) -> None:
@@ -131,6 +135,8 @@ def _settings(flags: dict[str, Any]) -> PickerSettings:
         drain_delay_seconds=usual_delay if flags["drain_delay"] is None else flags["drain_delay"],
         drain_seconds=flags["drain_timeout"],
         kv_events=_kv_events(flags),
+        queue=queue_settings(flags),
+        insight=insight_settings(flags),
     )
 
 

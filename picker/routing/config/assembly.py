@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yaml import Node
 
@@ -10,6 +10,7 @@ from picker.pool.pod_metrics import PodMetricsSettings
 from picker.routing.baselines import UPSTREAM_SCRAPE_INTERVAL_SECONDS
 from picker.routing.config import sections
 from picker.routing.config.fields import Fields
+from picker.routing.config.flow_control import read_queue_limits
 from picker.routing.config.forecasts import Forecasts
 from picker.routing.config.handlers import ProfileSwitch
 from picker.routing.config.plugin import Shared
@@ -33,6 +34,7 @@ class Assembly(NamedTuple):
     predicts: bool
     outline: list[str]
     warnings: list[str]
+    queue_limits: dict[str, Any]
 
 
 def assemble(document: Node, predictor: "SloRouting | None") -> Assembly:
@@ -42,7 +44,10 @@ def assemble(document: Node, predictor: "SloRouting | None") -> Assembly:
     roster = Roster(root, shared)
     profiles = read_profiles(root, roster)
     handler = read_handler(root, roster, profiles)
-    detector = sections.read_detector(root, roster)
+    flow = root.section("flowControl")
+    detector = sections.read_detector(root, flow, roster)
+    assert detector.plugin.saturation
+    queue_limits = read_queue_limits(root, flow, detector.plugin.saturation)
     sections.check_gates(root)
     sections.check_parsers(root, roster)
     sections.check_data_layer(root, roster)
@@ -56,6 +61,7 @@ def assemble(document: Node, predictor: "SloRouting | None") -> Assembly:
         any(member.plugin.predicts for member in active),
         _outline(handler, detector, active, profiles),
         warnings,
+        queue_limits,
     )
 
 

@@ -1,8 +1,9 @@
 """Loading an EndpointPickerConfig."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from picker.pool.pod_metrics import PodMetricsSettings
 from picker.pool.watched_file import Content, read_content
@@ -23,6 +24,7 @@ class PickerConfig:
     pod_metrics: PodMetricsSettings
     replaces_slo_routing: bool  # its own plugins consult the predictor
     outline: tuple[str, ...]  # what runs once defaults are filled in, as lines for a person
+    queue_limits: Mapping[str, Any] = field(default_factory=dict, compare=False)  # fields of QueueLimits
 
     def new_policy(self, predictor: "SloRouting | None" = None) -> Policy:
         """Shares no state with any other. The caller adds `predictor` to the observers."""
@@ -34,7 +36,9 @@ def load_config(data: bytes) -> PickerConfig:
     built = assemble(parse(data), None)
     # Each starts with its line, and plugins are not built in the file's order.
     warnings = sorted(built.warnings, key=lambda text: int(text.removeprefix("line ").partition(":")[0]))
-    return PickerConfig(data, tuple(warnings), built.pod_metrics, built.predicts, tuple(built.outline))
+    return PickerConfig(
+        data, tuple(warnings), built.pod_metrics, built.predicts, tuple(built.outline), built.queue_limits
+    )
 
 
 def load_content(content: Content) -> PickerConfig:

@@ -3,27 +3,15 @@
 from picker.routing.config.document import did_you_mean, quote
 from picker.routing.config.fields import Fields
 from picker.routing.config.roster import Member, Roster
-from picker.routing.config.table import NOT_QUEUED
 
 _ONE_SCRAPER = "there is one scraper, and it always runs"
 _GATES = {
-    "flowControl": NOT_QUEUED,
+    "flowControl": "requests always wait when the pool is full; set --queue-max-requests 0 to refuse them",
     "dataLayer": _ONE_SCRAPER,
     "enableLegacyMetrics": _ONE_SCRAPER,
     "haPopulateNonLeaderDatastore": "every replica follows the pool",
     "prepareDataPlugins": "producers always run",
 }
-_QUEUE_SETTINGS = (
-    "maxBytes",
-    "maxRequests",
-    "defaultRequestTTL",
-    "priorityBands",
-    "defaultPriorityBand",
-    "defaultNegativePriorityBand",
-    "usageLimitPolicyPluginRef",
-    "noEndpointRequestTTL",
-    "enableEviction",
-)
 
 
 def check_gates(root: Fields) -> None:
@@ -33,7 +21,7 @@ def check_gates(root: Fields) -> None:
             raise root.error(f"unknown gate {quote(name)}{did_you_mean(name, _GATES)}", "featureGates")
         if value.lower() not in ("", "true", "false"):
             raise root.error(f"{name} must be true or false, not {quote(value)}", "featureGates")
-        if (name, value.lower()) != ("flowControl", "false"):
+        if (name, value.lower()) not in (("flowControl", ""), ("flowControl", "true")):
             root.warn(f"{gate} has no effect: {_GATES[name]}", "featureGates")
 
 
@@ -65,9 +53,7 @@ def check_data_layer(root: Fields, roster: Roster) -> None:
         )
 
 
-def read_detector(root: Fields, roster: Roster) -> Member:
-    flow = root.section("flowControl")
-    flow.ignore(*_QUEUE_SETTINGS, because=NOT_QUEUED)
+def read_detector(root: Fields, flow: Fields, roster: Roster) -> Member:
     key = "saturationDetector"
     if flow.has(key):
         root.ignore(key, because=f"flowControl.{key} wins")

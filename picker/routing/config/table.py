@@ -17,6 +17,7 @@ from picker.routing.config import (
     stages,
 )
 from picker.routing.config.fields import Fields
+from picker.routing.config.flow_control import FIXED_ORDER
 from picker.routing.config.plugin import Builder, Plugin, Shared
 from picker.routing.least_harm import least_harm
 from picker.routing.policy import Scorer
@@ -25,7 +26,6 @@ from picker.routing.roles import BOTH_ROLES, PREFILL_ONLY_ROLES
 _T = TypeVar("_T")
 
 OWN_SCORER = "tokenway-scorer"
-NOT_QUEUED = "nothing is queued in the picker; when the pool is full, sheddable requests get 429"
 
 
 def _scorer(scorer: Scorer) -> Builder:
@@ -110,7 +110,7 @@ BUILDERS: dict[str, Builder] = {
         _inert("no plugin here needs its events"), "endpoint-notification-source k8s-notification-source"
     ),
     **_each(
-        _inert(NOT_QUEUED),
+        _inert(FIXED_ORDER),
         "global-strict-fairness-policy round-robin-fairness-policy program-aware-fairness "
         "fcfs-ordering-policy edf-ordering-policy slo-deadline-ordering-policy "
         "static-usage-limit-policy soft-reflective-ceiling-policy priority-holdback-policy "

@@ -15,6 +15,7 @@ from picker.extproc import headers
 from picker.extproc.calls import CallError
 from picker.extproc.exchange import Exchange
 from picker.extproc.uploads import UploadBudget
+from picker.routing.admission import Admission, QueueLimits
 from picker.status.traffic import MAX_MODEL_LABELS, TrafficMetrics
 from tests.picker.fixtures import address, new_router
 
@@ -62,7 +63,9 @@ class Proxy:
         self.open()
 
     def open(self):
-        self.exchange = Exchange(self.router, self.budget, self.metrics, lambda: 0.0)
+        self.exchange = Exchange(
+            Admission(self.router, QueueLimits()), self.budget, self.metrics, lambda: 0.0
+        )
 
     def send(self, *messages):
         answers = [answer for message in messages for answer in self.exchange.receive(bytes(message))]

@@ -108,8 +108,8 @@ def test_refusals(message):
 WARNINGS = {
     "did you mean 'threshold'": document(plugin("load-aware-scorer", treshold=1), version=GIE),
     "requestTimeout: has no effect": document(plugin("active-request-scorer", requestTimeout="2m")),
-    "nothing is queued": document("queue-scorer", flowControl={"maxBytes": "1Gi"}),
-    "flowControl has no effect": document("queue-scorer", featureGates=["flowControl"]),
+    "never evicted": document("queue-scorer", flowControl={"enableEviction": True}),
+    "flowControl=false has no effect": document("queue-scorer", featureGates=["flowControl=false"]),
     "estimated prefix index": document("precise-prefix-cache-scorer"),
     "security": document("queue-scorer", "destination-endpoint-served-verifier"),
     "belongs on the prefix producer": document(

@@ -1,0 +1,33 @@
+"""Whose request this is, and how much it matters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from picker.extproc import headers
+from picker.routing.catalog import Catalog
+from picker.routing.tenants import MAX_TENANT_LENGTH, Account, KeyTenants
+
+
+@dataclass(frozen=True, slots=True)
+class Identities:
+    objectives: Mapping[str, int] = field(default_factory=dict)  # the cluster's win over these
+    keys: KeyTenants | None = None  # None believes the client's headers
+
+    def tenant_and_priority(self, sent: dict[str, str], catalog: Catalog) -> tuple[str, int]:
+        tenant, objective, priority = self.keys.account_of(_api_key(sent)) if self.keys else _claimed(sent)
+        if priority is None:
+            priority = catalog.priorities.get(objective, self.objectives.get(objective, 0))
+        return tenant, priority
+
+
+BY_HEADERS = Identities()
+
+
+def _claimed(sent: dict[str, str]) -> Account:
+    tenant = headers.read_either(sent, headers.TENANT) or ""
+    return Account(tenant[:MAX_TENANT_LENGTH], headers.read_either(sent, headers.OBJECTIVE) or "")
+
+
+def _api_key(sent: dict[str, str]) -> str:
+    scheme, _, key = sent.get("authorization", "").strip().partition(" ")
+    return (key if scheme.lower() == "bearer" else sent.get("x-api-key", "")).strip()

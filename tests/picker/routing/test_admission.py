@@ -1,0 +1,175 @@
+import hashlib
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from picker.errors import RejectedError, StartupError
+from picker.load.demand import Hints, Targets
+from picker.pool.report import ServedModels
+from picker.pool.spec import EndpointSpec
+from picker.routing.admission import Admission, QueueLimits
+from picker.routing.config.loader import load_config
+from picker.routing.dispatch import Outcome
+from picker.routing.tenants import Account, read_key_tenants
+from tests.picker.fixtures import address, new_router, tokens
+
+
+class Desk:
+    """Pods that each take one request at a time."""
+
+    def __init__(self, pods=1, **limits):
+        self.router = new_router(pods)
+        self.admission = Admission(
+            self.router, QueueLimits(has_room=lambda pod: not pod.ledger.requests, **limits)
+        )
+        self.running, self.served, self.refused, self.now = [], [], {}, 0.0
+
+    def submit(self, name, size=10, model=None, **hints):
+        def decided(decision):
+            assert name not in self.served and name not in self.refused
+            if isinstance(decision, RejectedError):
+                self.refused[name] = decision.code
+            else:
+                self.served.append(name)
+                self.running.append(decision)
+
+        payload = tokens(size, model=model, max_output_tokens=1)
+        return self.admission.submit(
+            payload, None, self.now, Hints(**hints), size_bytes=size, on_decision=decided
+        )
+
+    def finish(self, count=1):
+        while self.running and count:
+            self.router.finish(self.running.pop(0), Outcome.COMPLETED, None, self.now)
+            self.admission.pump(self.now)
+            count -= 1
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.admission.pump(self.now)
+
+
+def test_tenants_share_by_tokens():
+    desk = Desk()
+    for number in range(100):
+        desk.submit(("long", number), 999, tenant="long")
+        desk.submit(("short", number), 99, tenant="short")
+    desk.finish(55)
+    assert Counter(name for name, _ in desk.served[1:]) == {"long": 5, "short": 50}
+
+
+def test_a_released_request_goes_to_the_pod_with_room_however_warm_the_other():
+    desk = Desk(2)
+    desk.submit("short", 2)
+    desk.submit("long", 20_000)
+    while not all(pod.ledger.requests for pod in desk.router.pool.ready):
+        desk.submit(len(desk.served))
+    desk.submit("again", 20_000)
+    desk.submit("later", 20_000)
+    while "again" not in desk.served:
+        desk.finish()
+    assert desk.running[-1].endpoint.ledger.requests == 1 and "later" not in desk.served
+
+
+def test_a_full_queue_pushes_out_the_flooder():
+    desk = Desk(max_requests=3)
+    for number in range(5):
+        desk.submit(number, tenant="flood")
+    desk.submit("quiet", tenant="quiet")
+    desk.submit("urgent", tenant="flood", priority=1)
+    assert desk.refused == dict.fromkeys([4, 3, 2], "queue_full")
+    assert [(row["priority"], row["requests"]) for row in desk.admission.summary()] == [
+        (1, 1),
+        (0, 1),
+        (0, 1),
+    ]
+
+
+def test_a_full_model_holds_up_no_other():
+    desk = Desk(2)
+    for pod, model in zip(desk.router.pool.ready, "ab", strict=True):
+        pod.models = ServedModels(frozenset(model))
+    for name in ("b1", "a1", "a2", "b2", "c1"):
+        desk.submit(name, model=name[0], priority=name == "a2")
+    desk.finish()
+    assert (desk.served, desk.refused) == (["b1", "a1", "b2"], {"c1": "model_not_found"})
+
+
+def test_waiting_for_a_first_pod_has_its_own_limit():
+    desk = Desk(0, empty_pool_seconds=100, timeout_seconds=10)
+    desk.submit("early")
+    desk.wait(50)
+    desk.submit("first")
+    desk.submit("second")
+    desk.wait(50)
+    desk.router.pool.update([EndpointSpec(address(0))], desk.now)
+    desk.wait(1)
+    assert (desk.served, desk.refused) == (["first"], {"early": "no_endpoints"})
+    desk.wait(10)
+    assert desk.refused["second"] == "queue_timeout"
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 70)), max_size=20))
+def test_one_tenant_goes_by_priority_then_deadline_then_arrival(requests):
+    desk = Desk()
+    desk.submit("running")
+    for number, (priority, ttft) in enumerate(requests):
+        desk.submit((-priority, min(ttft, 60), number), priority=priority, targets=Targets(ttft))
+    desk.finish(len(requests))
+    assert desk.served[1:] == sorted(desk.served[1:]) and len(desk.served) == len(requests) + 1
+
+
+ACTIONS = st.sampled_from(["submit"] * 4 + ["finish", "cancel", "wait"])
+
+
+@given(
+    st.lists(st.tuples(ACTIONS, st.integers(1, 120), st.integers(-1, 1), st.sampled_from("abc")), max_size=60)
+)
+def test_every_request_is_decided_once_within_the_bounds(steps):
+    desk, tickets, cancelled = Desk(2, max_requests=4, max_bytes=100), [], set()
+    queue = desk.admission.queue
+    for action, number, priority, tenant in steps:
+        if action == "submit":
+            tickets.append(desk.submit(len(tickets), number, priority=priority, tenant=tenant))
+        elif action == "finish":
+            desk.finish()
+        elif action == "wait":
+            desk.wait(number)
+        elif tickets:
+            if tickets[number % len(tickets)] in queue.tickets:
+                cancelled.add(number % len(tickets))
+            desk.admission.cancel(tickets[number % len(tickets)])
+        assert len(queue.tickets) <= 4 and queue.size_bytes <= 100
+        assert not queue.tickets or all(pod.ledger.requests for pod in desk.router.pool.ready)
+        assert all(desk.now - each.arrived_at < 60 and each.hints.priority >= 0 for each in queue.tickets)
+    desk.admission.close(desk.now)
+    assert sorted([*desk.served, *desk.refused, *cancelled]) == list(range(len(tickets)))
+    assert not (queue.lanes or queue.flows or queue.size_bytes)
+
+
+def test_flow_control_settings_become_limits():
+    config = load_config(
+        b"apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugins: [{type: queue-scorer}]\n"
+        b"flowControl: {maxBytes: 1Mi, maxRequests: 2k, defaultRequestTTL: 5s, noEndpointRequestTTL: 2m}"
+    )
+    assert QueueLimits(**config.queue_limits) == QueueLimits(2000, 2**20, 5, 120)
+
+
+def test_a_key_may_be_given_by_its_digest(tmp_path):
+    digest = hashlib.sha256(b"sk-1").hexdigest()
+    text = f"version: 1\r\ndefault: {{priority: -1}}\r\nkeys: [{{sha256: {digest}, tenant: a}}]"
+    (tmp_path / "keys").write_text(text, encoding="utf-8-sig")
+    keys = read_key_tenants(tmp_path / "keys")
+    assert (keys.account_of("sk-1"), keys.account_of(digest)) == (Account("a"), Account(priority=-1))
+
+
+@pytest.mark.parametrize(
+    "keys", ["[{sk-1: a}]", "[{key: sk-1}]", "[{key: 'sk-1}]", "[{sha256: sk-1, tenant: a}]", "*sk-1", "sk-1"]
+)
+def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, keys):
+    (tmp_path / "keys").write_text(f"version: 1\nkeys: {keys}")
+    with pytest.raises(StartupError) as refusal:
+        read_key_tenants(tmp_path / "keys")
+    assert "sk-1" not in str(refusal.value)

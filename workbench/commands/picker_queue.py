@@ -1,0 +1,58 @@
+"""The flags of `tokenway picker` that say who waits, and for how long, when the pool is full."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from picker.extproc.identity import Identities
+from picker.routing.admission import QueueLimits
+from picker.routing.tenants import read_key_tenants
+from picker.settings import QueueSettings
+from workbench.options import ByteSize, Duration, option, stacked
+
+_DEFAULTS = QueueLimits()
+_LIMIT_FLAGS = {
+    "max_requests": "queue_max_requests",
+    "max_bytes": "queue_max_size",
+    "timeout_seconds": "queue_timeout",
+    "empty_pool_seconds": "empty_pool_wait",
+}
+
+queue_options = stacked(
+    option("--objective", metavar="NAME=PRIORITY", multiple=True, help="Higher goes first; below 0 is shed."),
+    option(
+        "--api-key-tenants",
+        type=click.Path(path_type=Path),
+        help="A file that gives each API key's tenant and priority, in place of the client's headers.",
+    ),
+    option(
+        "--queue-max-requests",
+        type=click.IntRange(0),
+        help=f"That may wait for a full pool.  [default: {_DEFAULTS.max_requests}]",
+    ),
+    option(
+        "--queue-max-size", type=ByteSize(), help="Of their bodies.  [default: half of --max-buffered-size]"
+    ),
+    option("--queue-timeout", type=Duration(), help=f"Then 503.  [default: {_DEFAULTS.timeout_seconds:g}s]"),
+    option(
+        "--empty-pool-wait",
+        type=Duration(allow_zero=True),
+        help="How long a request waits for a first pod.  [default: 0]",
+    ),
+)
+
+
+def queue_settings(flags: dict[str, Any]) -> QueueSettings:
+    if (flags["queue_max_size"] or 0) > flags["max_buffered_size"]:
+        raise click.UsageError("--max-buffered-size must be at least --queue-max-size")
+    keys = read_key_tenants(flags["api_key_tenants"]) if flags["api_key_tenants"] else None
+    limits = {name: flags[flag] for name, flag in _LIMIT_FLAGS.items() if flags[flag] is not None}
+    return QueueSettings(limits, Identities(dict(map(_objective, flags["objective"])), keys))
+
+
+def _objective(text: str) -> tuple[str, int]:
+    if (match := re.fullmatch(r"([^=\s]+)=([+-]?[0-9]{1,10})", text.strip())) is None:
+        raise click.UsageError(f"--objective must be NAME=PRIORITY, such as chat=10, not {text!r}")
+    return match[1], int(match[2])
