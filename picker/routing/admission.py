@@ -45,7 +45,7 @@ class Admission:
         self._now = 0.0
         self._pool_empty_at = -math.inf
         self._closed = False
-        self._priorities = saturation.RecentPriorities()
+        self._contention = saturation.Contention()
 
     def submit(
         self,
@@ -60,7 +60,7 @@ class Admission:
         """Calls `on_decision` exactly once, unless the ticket is cancelled first; at once if it can."""
         hinted = None if subset is None else frozenset(subset)
         ticket = Ticket(payload, hinted, hints, now, size_bytes, on_decision)
-        self._priorities.note(hints.priority, now)
+        self._contention.note_arrival(hints.priority, self.router.pool.ready, len(self.queue.tickets), now)
         self.pump(now)  # whatever still waits after this has no use for the room that is left
         try:
             decision = self._decide_on_arrival(ticket, now)
@@ -116,7 +116,7 @@ class Admission:
         bodyless = ticket.payload.api is Api.OTHER and not ticket.size_bytes  # such as a model list
         awaits_pool = self.limits.empty_pool_seconds and not self.router.pool.ready
         if bodyless or not (awaits_pool or self._is_full(ticket, now)):
-            if not bodyless and self._priorities.outranked(ticket.hints.priority, now):
+            if not bodyless and self._contention.outranked(ticket.hints.priority, now):
                 # Left to choose freely, the policy could pile it on a pod whose headroom is gone.
                 endpoints = self.router.eligible(ticket.payload, ticket.subset)
                 return self._route(ticket, self._open_to(ticket, endpoints, now), now)
@@ -188,7 +188,7 @@ class Admission:
         return with_room and [*with_room, *(each for each in endpoints if each not in decoders)]
 
     def _with_room(self, ticket: Ticket, takers: list[Endpoint], now: float) -> Iterator[Endpoint]:
-        if self._priorities.outranked(priority := ticket.hints.priority, now):
+        if self._contention.outranked(priority := ticket.hints.priority, now):
             takers = [each for each in takers if saturation.has_headroom(each, priority, now)]
         return filter(self._has_room, takers)
 

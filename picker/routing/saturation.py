@@ -1,5 +1,6 @@
 """Whether a pod can take more. It reads the ledger, so each booking counts before the next is judged."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
@@ -17,20 +18,35 @@ HEADROOM_MEMORY = 0.7
 PACE_STEPS = 4.0  # for each token of a reply without a target of its own
 STALL_STEPS = 80.0  # what a typical prompt takes
 PRIORITY_MEMORY_SECONDS = 10.0
+CONTENDED_FROM = 0.5  # of the mean pod's fullness
+CONTENTION_MEMORY_SECONDS = 15.0  # a lapse lets the whole queue in at once
 
 
-class RecentPriorities:
-    """Headroom costs throughput, so it is kept only while there is someone to keep it for."""
+class Contention:
+    """Headroom costs throughput, so it is kept only on a crowded pool, and for a priority that is in use."""
 
     def __init__(self) -> None:
-        self._seen_at: dict[int, float] = {}  # few: priorities come from the operator's objectives
+        self._seen_at: dict[int, float] = {}  # few: priorities come from the operator
+        self._crowded_at = -math.inf
 
-    def note(self, priority: int, now: float) -> None:
+    def note_arrival(self, priority: int, endpoints: Sequence[Endpoint], queued: int, now: float) -> None:
         self._seen_at[priority] = now
+        if len(self._seen_at) > 1 and _is_crowded(endpoints, queued):
+            self._crowded_at = now
 
     def outranked(self, priority: int, now: float) -> bool:
+        if now - self._crowded_at >= CONTENTION_MEMORY_SECONDS:
+            return False
         since = now - PRIORITY_MEMORY_SECONDS
         return any(other > priority and at > since for other, at in self._seen_at.items())
+
+
+def _is_crowded(endpoints: Sequence[Endpoint], queued: int) -> bool:
+    # Headroom keeps the pods light, so then only a queue longer than they could absorb shows the overload.
+    if queued > sum(endpoint.ledger.requests for endpoint in endpoints):
+        return True
+    # Capped, so that one huge prompt does not speak for the pool.
+    return sum(min(1.0, _fullness(endpoint)) for endpoint in endpoints) > CONTENDED_FROM * len(endpoints)
 
 
 def has_room(endpoint: Endpoint) -> bool:
