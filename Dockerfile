@@ -9,7 +9,7 @@ COPY picker picker
 COPY backend backend
 COPY workbench workbench
 RUN python -m venv /opt/tokenway
-RUN /opt/tokenway/bin/pip install --constraint constraints.txt .
+RUN /opt/tokenway/bin/pip install --constraint constraints.txt '.[tracing]'
 
 FROM build-picker AS build-backend
 # The default torch has CUDA, and runs on a CPU too. An index of CPU builds saves several gigabytes.
