@@ -155,7 +155,10 @@ class Admission:
                 return True
             if not self._takers(endpoints, now):
                 usable[lane] = None  # routing says why
-            elif among := self._open_to(ticket, endpoints, now):
+                continue
+            among = self._open_to(ticket, endpoints, now)
+            among = [each for each in among if saturation.takes_backlog(each, now)]
+            if not set(among).isdisjoint(roles.decoders(endpoints)):
                 usable[lane] = among
         if not usable:
             return False

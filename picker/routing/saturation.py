@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from picker.load.ledger import Lease
 from picker.pool.endpoint import Endpoint
 
 MAX_PREFILL_SECONDS = 2.0
 MAX_WAITING = 8
+UNSIZED_PACE_SECONDS = 0.5  # long enough for a scrape to show what the last releases did
 
 # What lower priorities may fill. A pod cannot reorder its work, so the rest is all that a higher one gets.
 # Times are in the pod's own empty steps, so that slow hardware still batches.
@@ -51,6 +52,14 @@ def _is_crowded(endpoints: Sequence[Endpoint], queued: int) -> bool:
 
 def has_room(endpoint: Endpoint) -> bool:
     return _fullness(endpoint) < 1
+
+
+def takes_backlog(endpoint: Endpoint, now: float) -> bool:
+    """A new or silent pod never looks full, so it is given the queue a few requests at a time."""
+    if endpoint.report.kv_capacity_tokens:
+        return True
+    newest = islice(reversed(endpoint.ledger.leases), MAX_WAITING)
+    return sum(now - lease.started_at < UNSIZED_PACE_SECONDS for lease in newest) < MAX_WAITING
 
 
 def has_headroom(endpoint: Endpoint, priority: int, now: float) -> bool:

@@ -45,8 +45,9 @@ queue_options = stacked(
 
 
 def queue_settings(flags: dict[str, Any]) -> QueueSettings:
-    if (flags["queue_max_size"] or 0) > flags["max_buffered_size"]:
-        raise click.UsageError("--max-buffered-size must be at least --queue-max-size")
+    if (flags["queue_max_size"] or 0) > flags["max_buffered_size"] // 2:
+        # Queued bodies stay in the upload buffer, and a full one refuses every priority.
+        raise click.UsageError("--max-buffered-size must be at least twice --queue-max-size")
     keys = read_key_tenants(flags["api_key_tenants"]) if flags["api_key_tenants"] else None
     limits = {name: flags[flag] for name, flag in _LIMIT_FLAGS.items() if flags[flag] is not None}
     return QueueSettings(limits, Identities(dict(map(_objective, flags["objective"])), keys))

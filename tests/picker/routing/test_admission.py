@@ -60,6 +60,17 @@ def test_tenants_share_by_tokens():
     assert Counter(name for name, _ in desk.served[1:]) == {"long": 5, "short": 50}
 
 
+def test_a_pod_that_has_not_said_its_size_gets_the_backlog_a_little_at_a_time():
+    desk = Desk()
+    desk.admission.limits = QueueLimits(has_room=lambda pod: desk.now > 0)
+    for number in range(100):
+        desk.submit(number)
+    desk.wait(1)
+    assert len(desk.served) == 8
+    desk.wait(1)
+    assert len(desk.served) == 16
+
+
 def test_a_released_request_goes_to_the_pod_with_room_however_warm_the_other():
     desk = Desk(2)
     desk.submit("short", 2)
