@@ -164,6 +164,8 @@ class Admission:
             return False
         ticket = self.queue.first_of(usable)
         decision = self._route(ticket, usable[ticket.lane], now)
+        if not isinstance(decision, RejectedError):
+            decision.queued_seconds = max(0.0, now - ticket.arrived_at)
         self.queue.remove(ticket, served=not isinstance(decision, RejectedError))
         self._conclude(ticket, decision)
         return True

@@ -36,6 +36,7 @@ class Result(NamedTuple):
     prompt_tokens: int
     cached_tokens: int | None
     output_tokens: int
+    queued_seconds: float  # the times below start at the pick
     ttft_seconds: float | None
     tpot_seconds: float | None
     total_seconds: float
@@ -126,6 +127,7 @@ class DecisionLog:
                 request.prompt_tokens,
                 request.usage.cached_tokens,
                 request.output_tokens,
+                dispatch.queued_seconds,
                 *dispatch.latency(request.usage, request.at),
             )
         return decision

@@ -141,7 +141,8 @@ function candidatesView(decision) {
 function aftermath({ result, predicted, endpoint, prefiller, model }) {
   if (!result) return "Still running.";
   const against = (forecast) => (forecast ? ` (predicted ${seconds(forecast.mean)})` : "");
-  return "Then: " + [
+  const wait = result.queued_seconds > 0 ? `Waited ${seconds(result.queued_seconds)} in the queue. ` : "";
+  return wait + "Then: " + [
     result.endpoint !== endpoint && `retried on ${result.endpoint}`,
     prefiller && `prompt run on ${prefiller}`,
     result.ttft_seconds != null && `first token in ${seconds(result.ttft_seconds)}${against(predicted.ttft)}`,

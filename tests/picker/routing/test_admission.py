@@ -71,6 +71,16 @@ def test_a_pod_that_has_not_said_its_size_gets_the_backlog_a_little_at_a_time():
     assert len(desk.served) == 16
 
 
+def test_a_released_request_knows_how_long_it_waited():
+    desk = Desk()
+    desk.submit("first")
+    desk.submit("second")
+    assert desk.running[0].queued_seconds == 0
+    desk.wait(3)
+    desk.finish()
+    assert desk.running[0].queued_seconds == 3
+
+
 def test_a_released_request_goes_to_the_pod_with_room_however_warm_the_other():
     desk = Desk(2)
     desk.submit("short", 2)

@@ -39,6 +39,17 @@ async def test_a_recording_loads_as_a_workload_with_its_shared_prefixes(path):
     assert shared_blocks(long, other) == 0 and again.blocks == long.blocks
 
 
+async def test_a_request_that_waited_is_recorded_at_its_arrival(path):
+    watched = Watched(record_file=path)
+    watched.finish(watched.route(tokens(100)))
+    watched.now = 10
+    dispatch = watched.route(tokens(200))
+    dispatch.queued_seconds = 8
+    watched.finish(dispatch)
+    await watched.shut_down()
+    assert [each.at for each in load_workload(str(path), requests=None)] == [0, 2]
+
+
 async def test_text_keeps_its_shared_prefix_while_the_token_estimate_drifts(path):
     watched, system = Watched(record_file=path), "a secret " * 2000
     for number, size in enumerate((6000, 6600, 7200)):
