@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -24,3 +25,11 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the optional folder of recordings and traces (../shared/data) is absent")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """Commands that a test runs in this process change the levels, which would hide a later test's logs."""
+    logging.disable(logging.NOTSET)
+    for package in ("picker", "backend", "workbench"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
