@@ -9,7 +9,8 @@ from picker.routing.config.loader import ConfigError, load_config
 from picker.routing.config.table import BUILDERS
 from tests.picker.routing.config.support import Bench, load, plugin
 
-MANUAL = (Path(__file__).parents[4] / "docs" / "configuration.md").read_text()
+_PAGE = (Path(__file__).parents[4] / "docs" / "configuration.md").read_text()
+MANUAL = _PAGE.partition("## EndpointPickerConfig\n")[2]
 
 
 def examples(language):
