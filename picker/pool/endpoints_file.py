@@ -1,14 +1,12 @@
 """Endpoints given by hand: the --endpoints list, and a file of plain lines, YAML or JSON."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 
 from picker.pool.address import EndpointsError, format_address, parse_address
 from picker.pool.endpoints_yaml import read_yaml_endpoints
 from picker.pool.spec import EndpointSpec
-
-__all__ = ["EndpointsError", "format_address", "parse_address", "parse_endpoint_list", "parse_endpoints_file"]
+from picker.yaml_tree import FileFormatError, decode
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 
@@ -24,21 +22,13 @@ def parse_endpoint_list(text: str) -> list[EndpointSpec]:
 
 def parse_endpoints_file(data: bytes) -> list[EndpointSpec]:
     """In the file's order. Of entries with the same address the first counts."""
-    text = _SLASH_COMMENT.sub("#", _decode(data))
-    lines = [line.partition("#")[0].strip() for line in text.split("\n")]
-    if _STRUCTURE.match(next(filter(None, lines), "")):
-        return _distinct(read_yaml_endpoints(text))
-    return _distinct(_read_lines(lines))
-
-
-def _decode(data: bytes) -> str:
-    if len(data) > MAX_FILE_BYTES:
-        raise EndpointsError(f"the file is larger than {MAX_FILE_BYTES >> 20} MiB")
-    # A stray byte is harmless in a comment, and in an address it is reported with its line.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    # Files joined end to end have byte order marks in the middle, and web pages lend no-break spaces.
-    text = text.replace("\ufeff", "").replace("\xa0", " ")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = _SLASH_COMMENT.sub("#", decode(data, MAX_FILE_BYTES))
+        lines = [line.partition("#")[0].strip() for line in text.split("\n")]
+        is_structured = _STRUCTURE.match(next(filter(None, lines), ""))
+        return _distinct(read_yaml_endpoints(text) if is_structured else _read_lines(lines))
+    except FileFormatError as error:
+        raise EndpointsError(str(error)) from None
 
 
 def _read_lines(lines: list[str]) -> Iterator[EndpointSpec]:
