@@ -147,6 +147,8 @@ class Picker:
             work.append(Trainer(self._slo.predictor).run())
         if config_file := self._settings.routing.config_file:
             work.append(watch_config(config_file, self._apply_config, self._settings.routing.config))
+        if keys := self._settings.queue.identities.keys:
+            work.append(keys.watch())
         return work
 
     async def _follow_leadership(self) -> None:

@@ -1,19 +1,28 @@
-"""The operator's file of API keys, and the tenant and priority that each stands for."""
+"""The operator's file of API keys, and the tenant and priority that each stands for.
 
+No message quotes the file: any part of it may be a key.
+"""
+
+import asyncio
 import hashlib
+import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import yaml
+from yaml import Node, SequenceNode
 
 from picker.errors import StartupError
+from picker.pool.watched_file import Content, WatchedFile, read_content
+from picker.yaml_tree import FileFormatError, compose, decode, error_at, fields_of, is_null, text_of
+
+log = logging.getLogger(__name__)
 
 MAX_TENANT_LENGTH = 128
-_VERSION = 1
+_MAX_FILE_BYTES = 4 << 20
+_VERSION = "1"
 _ACCOUNT_FIELDS = ("tenant", "objective", "priority")
+_KEY = re.compile(r"[!-~]+")
 
 
 class Account(NamedTuple):
@@ -22,77 +31,97 @@ class Account(NamedTuple):
     priority: int | None = None  # None leaves it to the objective
 
 
-@dataclass(frozen=True, slots=True)
-class KeyTenants:
-    by_digest: Mapping[str, Account] = field(repr=False)
+class _Accounts(NamedTuple):
+    by_digest: dict[str, Account]
     default: Account  # for any other key, or none
 
+
+class KeyTenants:
+    def __init__(self, path: Path) -> None:
+        """Raises StartupError."""
+        content = read_content(path)
+        self._path, self._file = path, WatchedFile(path, content)
+        try:
+            self._accounts = _parse(content)
+        except FileFormatError as error:
+            raise StartupError(f"{path}: {error.discreet}") from None
+
     def account_of(self, key: str) -> Account:
-        return self.by_digest.get(_digest(key), self.default)
+        return self._accounts.by_digest.get(_digest(key), self._accounts.default)
+
+    async def watch(self) -> None:
+        """Follows the file until cancelled."""
+        file = str(self._path)
+        while True:
+            if (content := await self._file.poll()) is None:
+                continue
+            try:
+                # In a thread, since thousands of keys take seconds to parse.
+                self._accounts = await asyncio.to_thread(_parse, content)
+            except FileFormatError as error:
+                cause = error.discreet
+                log.error("key file ignored; the last good one stays", extra={"file": file, "error": cause})
+            else:
+                log.info("key file reloaded", extra={"file": file, "keys": len(self._accounts.by_digest)})
 
 
-def read_key_tenants(path: Path) -> KeyTenants:
-    """Raises StartupError, which never quotes the file: any part of it may be a key."""
-    try:
-        return _key_tenants(yaml.safe_load(path.read_bytes()))
-    except OSError as error:
-        cause = error.strerror
-    except yaml.MarkedYAMLError as error:
-        cause = "not valid YAML" + (f" at line {error.problem_mark.line + 1}" if error.problem_mark else "")
-    except _FormatError as error:
-        cause = str(error)
-    except (yaml.YAMLError, ValueError, RecursionError):
-        cause = "not valid YAML"
-    raise StartupError(f"{path}: {cause}")
+def _parse(content: Content) -> _Accounts:
+    if isinstance(content, str):
+        raise FileFormatError(content)
+    if (root := compose(decode(content, _MAX_FILE_BYTES))) is None:
+        raise FileFormatError(f"the file is empty; it needs 'version: {_VERSION}' and 'keys'")
+    fields = _fields(root, "the file", ("version", "keys", "default"))
+    if _whole(fields.get("version"), "'version'") != _VERSION:
+        raise error_at(fields.get("version", root), f"needs 'version: {_VERSION}'")
+    if not isinstance(keys := fields.get("keys"), SequenceNode):
+        raise error_at(keys or root, "'keys' must be a list; write 'keys: []' for none")
+    default = _fields(fields["default"], "'default'", _ACCOUNT_FIELDS) if "default" in fields else {}
+    return _Accounts(_by_digest(keys), _account(default))
 
 
-class _FormatError(Exception):
-    pass
-
-
-def _key_tenants(document: object) -> KeyTenants:
-    root = _mapping(document, "the file", ("version", "keys", "default"))
-    if root.get("version") != _VERSION:
-        raise _FormatError(f"needs 'version: {_VERSION}'")
-    if not isinstance(root.get("keys"), list):
-        raise _FormatError("'keys' must be a list")
+def _by_digest(keys: SequenceNode) -> dict[str, Account]:
     accounts: dict[str, Account] = {}
-    for index, item in enumerate(root["keys"]):
-        place = f"keys[{index}]"
-        entry = _mapping(item, place, ("key", "sha256", *_ACCOUNT_FIELDS))
-        key, digest = _text(entry, "key", place), _text(entry, "sha256", place).lower()
-        if bool(key) == bool(digest):
-            raise _FormatError(f"{place} needs either 'key' or 'sha256'")
-        if digest and not re.fullmatch("[0-9a-f]{64}", digest):
-            raise _FormatError(f"{place}.sha256 must be 64 hexadecimal digits")
-        if (digest := digest or _digest(key)) in accounts:
-            raise _FormatError(f"{place} repeats an earlier key")
-        accounts[digest] = _account(entry, place)
+    for entry in (each for each in keys.value if not is_null(each)):
+        fields = _fields(entry, "an entry", ("key", "sha256", *_ACCOUNT_FIELDS))
+        if (digest := _digest_of_entry(entry, fields)) in accounts:
+            raise error_at(entry, "the entry repeats an earlier key")
+        accounts[digest] = _account(fields)
         if not accounts[digest].tenant:
-            raise _FormatError(f"{place} needs 'tenant'")
-    default = _mapping(root.get("default") or {}, "default", _ACCOUNT_FIELDS)
-    return KeyTenants(accounts, _account(default, "default"))
+            raise error_at(entry, "the entry needs 'tenant'")
+    return accounts
 
 
-def _account(entry: dict[str, Any], place: str) -> Account:
-    priority, objective = entry.get("priority"), _text(entry, "objective", place)
-    if priority is not None and type(priority) is not int:
-        raise _FormatError(f"{place}.priority must be a whole number")
-    if priority is not None and objective:
-        raise _FormatError(f"{place} may have 'objective' or 'priority', not both")
-    return Account(_text(entry, "tenant", place)[:MAX_TENANT_LENGTH], objective, priority)
+def _digest_of_entry(entry: Node, fields: dict[str, Node]) -> str:
+    key, digest = text_of(fields.get("key"), "'key'"), text_of(fields.get("sha256"), "'sha256'").lower()
+    if bool(key) == bool(digest):
+        raise error_at(entry, "the entry needs either 'key' or 'sha256'")
+    if digest and not re.fullmatch("[0-9a-f]{64}", digest):
+        raise error_at(fields["sha256"], "'sha256' must be 64 hexadecimal digits")
+    if key and not _KEY.fullmatch(key):  # it would never match, and its owner would silently lose rank
+        raise error_at(fields["key"], "'key' must be ASCII without spaces; does it have curly quotes?")
+    return digest or _digest(key)
 
 
-def _mapping(value: object, place: str, names: tuple[str, ...]) -> dict[str, Any]:
-    if not isinstance(value, dict) or not set(value) <= set(names):
-        raise _FormatError(f"{place} must be a mapping with only these fields: {', '.join(names)}")
-    return value
+def _account(fields: dict[str, Node]) -> Account:
+    tenant, objective = (text_of(fields.get(name), repr(name)) for name in ("tenant", "objective"))
+    priority = _whole(fields.get("priority"), "'priority'")
+    if priority and not re.fullmatch("[+-]?[0-9]{1,10}", priority):
+        raise error_at(fields["priority"], "'priority' must be a whole number")
+    if priority and objective:
+        raise error_at(fields["priority"], "give 'objective' or 'priority', not both")
+    return Account(tenant[:MAX_TENANT_LENGTH], objective, int(priority) if priority else None)
 
 
-def _text(entry: dict[str, Any], name: str, place: str) -> str:
-    if not isinstance(value := entry.get(name, ""), str):
-        raise _FormatError(f"{place}.{name} must be text: put it in quotes")
-    return value.strip()
+def _fields(node: Node, what: str, names: tuple[str, ...]) -> dict[str, Node]:
+    fields = fields_of(node, what)
+    for name, value in fields.items():
+        if name not in names:
+            raise error_at(value, f"{what} may have only these fields: {', '.join(names)}")
+    return fields
+
+
+def _whole(node: Node | None, what: str) -> str:
+    return text_of(node, what).removesuffix(".0")
 
 
 def _digest(key: str) -> str:

@@ -8,7 +8,7 @@ import click
 
 from picker.extproc.identity import Identities
 from picker.routing.admission import QueueLimits
-from picker.routing.tenants import read_key_tenants
+from picker.routing.tenants import KeyTenants
 from picker.settings import QueueSettings
 from workbench.options import ByteSize, Duration, option, stacked
 
@@ -25,7 +25,7 @@ queue_options = stacked(
     option(
         "--api-key-tenants",
         type=click.Path(path_type=Path),
-        help="A file that gives each API key's tenant and priority, in place of the client's headers.",
+        help="A watched file of each API key's tenant and priority, in place of the client's headers.",
     ),
     option(
         "--queue-max-requests",
@@ -48,7 +48,7 @@ def queue_settings(flags: dict[str, Any]) -> QueueSettings:
     if (flags["queue_max_size"] or 0) > flags["max_buffered_size"] // 2:
         # Queued bodies stay in the upload buffer, and a full one refuses every priority.
         raise click.UsageError("--max-buffered-size must be at least twice --queue-max-size")
-    keys = read_key_tenants(flags["api_key_tenants"]) if flags["api_key_tenants"] else None
+    keys = KeyTenants(flags["api_key_tenants"]) if flags["api_key_tenants"] else None
     limits = {name: flags[flag] for name, flag in _LIMIT_FLAGS.items() if flags[flag] is not None}
     return QueueSettings(limits, Identities(dict(map(_objective, flags["objective"])), keys))
 

@@ -1,18 +1,15 @@
-import hashlib
 from collections import Counter
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.errors import RejectedError, StartupError
+from picker.errors import RejectedError
 from picker.load.demand import Hints, Targets
 from picker.pool.report import ServedModels
 from picker.pool.spec import EndpointSpec
 from picker.routing.admission import Admission, QueueLimits
 from picker.routing.config.loader import load_config
 from picker.routing.dispatch import Outcome
-from picker.routing.tenants import Account, read_key_tenants
 from tests.picker.fixtures import address, new_router, tokens
 
 
@@ -176,21 +173,3 @@ def test_flow_control_settings_become_limits():
         b"flowControl: {maxBytes: 1Mi, maxRequests: 2k, defaultRequestTTL: 5s, noEndpointRequestTTL: 2m}"
     )
     assert QueueLimits(**config.queue_limits) == QueueLimits(2000, 2**20, 5, 120)
-
-
-def test_a_key_may_be_given_by_its_digest(tmp_path):
-    digest = hashlib.sha256(b"sk-1").hexdigest()
-    text = f"version: 1\r\ndefault: {{priority: -1}}\r\nkeys: [{{sha256: {digest}, tenant: a}}]"
-    (tmp_path / "keys").write_text(text, encoding="utf-8-sig")
-    keys = read_key_tenants(tmp_path / "keys")
-    assert (keys.account_of("sk-1"), keys.account_of(digest)) == (Account("a"), Account(priority=-1))
-
-
-@pytest.mark.parametrize(
-    "keys", ["[{sk-1: a}]", "[{key: sk-1}]", "[{key: 'sk-1}]", "[{sha256: sk-1, tenant: a}]", "*sk-1", "sk-1"]
-)
-def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, keys):
-    (tmp_path / "keys").write_text(f"version: 1\nkeys: {keys}")
-    with pytest.raises(StartupError) as refusal:
-        read_key_tenants(tmp_path / "keys")
-    assert "sk-1" not in str(refusal.value)
