@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 from picker.extproc.tls import Certificate
 
+MAX_CALLS = 40_000  # that one peer may have open, or start in a burst
 # In place of an answer: the call has more slow work to do, and others should run first.
 PAUSE = b""
 # A future holds up its own call until it is done. The call reads the result, and cancels it on `close`.
+# A peer that ends its stream meanwhile has given up, as a proxy does when its client leaves: the call closes.
 Answer = bytes | Future[Any]
 
 
@@ -17,6 +19,7 @@ class Status(IntEnum):
     """gRPC's codes."""
 
     OK = 0
+    CANCELLED = 1
     INVALID_ARGUMENT = 3
     NOT_FOUND = 5
     RESOURCE_EXHAUSTED = 8
@@ -30,6 +33,11 @@ class CallError(Exception):
     def __init__(self, status: Status, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class AbandonedError(CallError):
+    def __init__(self) -> None:
+        super().__init__(Status.CANCELLED, "the stream ended while its call was waiting")
 
 
 class Call(Protocol):

@@ -2,15 +2,20 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
 
 import grpc
 
-from picker.extproc.calls import PAUSE, Answer, Call, CallError, Methods, Status
+from picker.extproc.calls import MAX_CALLS, PAUSE, AbandonedError, Answer, Call, CallError, Methods, Status
 from picker.extproc.tls import Certificate
 from picker.pool.address import format_address
 
 log = logging.getLogger(__name__)
+
+_MAX_READ_AHEAD_BYTES = 256 * 1024
+_PREFIX_BYTES = 5  # of each message, so that empty ones count too
 
 
 class GrpcioServer:
@@ -21,8 +26,8 @@ class GrpcioServer:
                 ("grpc.so_reuseport", 0),
                 ("grpc.max_receive_message_length", min(max_message_bytes, 2**31 - 1)),
                 # By default grpcio starts to cancel calls when a burst leaves 1,000 unaccepted.
-                ("grpc.server.max_pending_requests", 40_000),
-                ("grpc.server.max_pending_requests_hard_limit", 40_000),
+                ("grpc.server.max_pending_requests", MAX_CALLS),
+                ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),
             ]
         )
         for path, new_call in methods.items():
@@ -62,24 +67,62 @@ def _answers(call: Call, message: bytes) -> Iterator[Answer]:
         raise CallError(Status.INTERNAL, "internal error") from None
 
 
+class _Inbox:
+    """A call's messages. It reads on while the call waits, as only a read shows that the stream has ended."""
+
+    def __init__(self, messages: AsyncIterator[bytes]) -> None:
+        self._messages = messages
+        self._early: deque[bytes] = deque()
+        self._early_bytes = 0
+        self._reading: asyncio.Task[bytes | None] | None = None
+
+    async def take(self) -> bytes | None:
+        """None at the end of the stream."""
+        if self._early:
+            self._early_bytes -= _PREFIX_BYTES + len(self._early[0])
+            return self._early.popleft()
+        reading, self._reading = self._reading, None
+        return await (reading or anext(self._messages, None))
+
+    async def wait_for(self, future: asyncio.Future[Any]) -> None:
+        """Raises AbandonedError if the stream ends first."""
+        while not future.done() and self._early_bytes < _MAX_READ_AHEAD_BYTES:
+            reading = self._reading = self._reading or asyncio.ensure_future(anext(self._messages, None))
+            await asyncio.wait([future, reading], return_when=asyncio.FIRST_COMPLETED)
+            if reading.done():
+                self._reading = None
+                if (message := reading.result()) is None:
+                    raise AbandonedError
+                self._early.append(message)
+                self._early_bytes += _PREFIX_BYTES + len(message)
+        await asyncio.wait([future])
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+
+
 def _handler(new_call: Callable[[], Call]) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def serve(messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         # A coroutine, not a generator: cancellation then runs `finally` at once, not at garbage collection.
-        call = new_call()
+        call, inbox = new_call(), _Inbox(messages)
         try:
-            async for message in messages:
+            while not call.ended and (message := await inbox.take()) is not None:
                 for answer in _answers(call, message):
                     if isinstance(answer, bytes):
                         await (asyncio.sleep(0) if answer == PAUSE else context.write(answer))
                     else:
-                        await asyncio.wait([answer])
-                if call.ended:
-                    return
+                        await inbox.wait_for(answer)
+        except AbandonedError as error:
+            # Not `abort`, which fails if a reset follows the end of the stream, as Envoy's does by default.
+            context.set_code(grpc.StatusCode.CANCELLED)
+            context.set_details(str(error))
         except CallError as error:
             await context.abort(grpc.StatusCode[error.status.name], str(error))
         except grpc.aio.InternalError:
             pass  # the proxy closed the stream during a write
         finally:
+            inbox.close()
             call.close()
 
     # With no serialisers, grpcio passes bytes straight through.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from picker.extproc.calls import Methods, Status
+from picker.extproc.calls import MAX_CALLS, Methods, Status
 from picker.extproc.http2 import frames, header_blocks
 from picker.extproc.http2.flow import STREAM_WINDOW, MessageLimits, Streams
 from picker.extproc.http2.frames import (
@@ -21,7 +21,6 @@ from picker.extproc.http2.stream import Stream
 
 log = logging.getLogger(__name__)
 
-MAX_STREAMS = 40_000
 CONNECTION_WINDOW = 16 * 2**20
 # Every open stream may be reset at once, as when a proxy's clients all go; after that, this many a second.
 RESETS_PER_SECOND = 5000
@@ -42,7 +41,7 @@ class Connection:
         methods: Methods,
         limits: MessageLimits,
         clock: Callable[[], float],
-        max_streams: int = MAX_STREAMS,
+        max_streams: int = MAX_CALLS,
     ) -> None:
         self._methods, self._clock, self._max_streams = methods, clock, max_streams
         self._out: list[bytes | memoryview] = []

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from picker.extproc.calls import PAUSE, Call, CallError, Status
+from picker.extproc.calls import PAUSE, AbandonedError, Call, CallError, Status
 from picker.extproc.http2 import frames, header_blocks
 from picker.extproc.http2.frames import DATA, END_HEADERS, END_STREAM, HEADER, HEADERS, Code, Http2Error
 from picker.extproc.http2.stream import PREFIX, Stream
@@ -132,6 +132,8 @@ class Streams:
                 stream.answers = iter(stream.call.receive(message))
             while True:
                 if not self._send_answers(stream):
+                    if stream.waiting and stream.peer_ended:
+                        raise AbandonedError
                     return
                 if stream.call.ended or not stream.inbox:
                     break

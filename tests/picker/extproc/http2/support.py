@@ -1,5 +1,6 @@
 """A scripted service, and the `h2` library's client wired straight to a `Connection`."""
 
+import asyncio
 import struct
 from collections import defaultdict
 
@@ -12,9 +13,11 @@ from picker.extproc.calls import PAUSE, CallError, Status
 from picker.extproc.http2 import frames
 from picker.extproc.http2.connection import Connection
 from picker.extproc.http2.flow import MessageLimits
+from picker.extproc.http2.frames import Setting
 
 ECHO = "/test.Service/Echo"
 HELLO = frames.PREFACE + frames.frame(frames.SETTINGS, 0, 0)
+CANCEL = 8  # the code of a reset that only clients send
 
 
 class Echo:
@@ -22,6 +25,7 @@ class Echo:
 
     def __init__(self):
         self.ended, self.closes, self.received = False, 0, []
+        self.awaited = None
 
     def receive(self, data):
         self.received.append(data)
@@ -32,6 +36,9 @@ class Echo:
         self.ended = data == b"end"
         if data == b"pause":
             yield from (b"before", PAUSE, PAUSE, b"after")
+        elif data == b"wait":
+            self.awaited = asyncio.Future()
+            yield from (self.awaited, b"waited")
         elif data == b"flood":
             yield from [b"x" * 100_000] * 6
         else:
@@ -74,6 +81,9 @@ _OPENING_BLOCK = hpack.Encoder().encode(request_fields())
 
 def setting(name, value):
     return frames.frame(frames.SETTINGS, 0, 0, frames.SETTING.pack(name, value))
+
+
+WIDE_OPEN = setting(Setting.INITIAL_WINDOW_SIZE, 2**30) + frames.word_frame(frames.WINDOW_UPDATE, 0, 2**30)
 
 
 def parse(output):

@@ -35,8 +35,10 @@ from picker.extproc.http2.frames import (
 )
 from picker.extproc.http2.header_blocks import HeaderReader
 from tests.picker.extproc.http2.support import (
+    CANCEL,
     ECHO,
     HELLO,
+    WIDE_OPEN,
     Peer,
     Service,
     message,
@@ -47,8 +49,6 @@ from tests.picker.extproc.http2.support import (
 )
 
 HI = message(b"hi")
-CANCEL = 8
-WIDE_OPEN = setting(Setting.INITIAL_WINDOW_SIZE, 2**30) + word_frame(WINDOW_UPDATE, 0, 2**30)
 
 
 @pytest.fixture

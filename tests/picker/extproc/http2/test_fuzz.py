@@ -7,7 +7,16 @@ from hypothesis import strategies as st
 from picker.extproc.http2 import frames
 from picker.extproc.http2.connection import Connection
 from picker.extproc.http2.frames import DATA, END_STREAM, WINDOW_UPDATE, Code, Setting, frame, word_frame
-from tests.picker.extproc.http2.support import HELLO, Service, message, opening, parse, run_turns, setting
+from tests.picker.extproc.http2.support import (
+    CANCEL,
+    HELLO,
+    Service,
+    message,
+    opening,
+    parse,
+    run_turns,
+    setting,
+)
 
 COMMANDS = [b"hi", b"", b"pause", b"flood", b"end", b"refuse", b"a" * 300]
 DRAIN, TURN = "drain", "turn"
@@ -22,7 +31,7 @@ CONVERSATION = b"".join(
         frame(frames.PING, 0, 0, bytes(8)),
         word_frame(WINDOW_UPDATE, 1, 1000),
         frame(DATA, END_STREAM, 1, message(b"hi")[4:]),
-        word_frame(frames.RST_STREAM, 3, 8),
+        word_frame(frames.RST_STREAM, 3, CANCEL),
     ]
 )
 
@@ -112,7 +121,7 @@ plausible_steps = st.one_of(
     data_frames.map(bytes),  # twice, to make it likelier
     st.builds(word_frame, st.just(WINDOW_UPDATE), open_ids | st.just(0), sizes),
     st.builds(setting, st.just(Setting.INITIAL_WINDOW_SIZE), sizes | st.just(0)),
-    st.builds(word_frame, st.just(frames.RST_STREAM), open_ids, st.just(8)),
+    st.builds(word_frame, st.just(frames.RST_STREAM), open_ids, st.just(CANCEL)),
     st.builds(opening, st.sampled_from([1, 7, 9, 11, 13]), st.just(frames.END_HEADERS | END_STREAM)),
     st.sampled_from([TURN, DRAIN, frame(frames.PING, frames.ACK, 0, b"draining")]),
 )

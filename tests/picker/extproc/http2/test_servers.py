@@ -16,7 +16,7 @@ from picker.extproc.health import PROCESS_PATH, HealthService
 from picker.extproc.http2 import frames, server
 from picker.extproc.tls import Certificate
 from picker.listeners import TRANSPORTS
-from tests.picker.extproc.http2.support import ECHO, HELLO, Service, message, opening, parse, setting
+from tests.picker.extproc.http2.support import ECHO, HELLO, WIDE_OPEN, Service, message, opening, parse
 from tests.picker.extproc.test_exchange import Proxy, request_body, request_headers
 from tests.waiting import eventually
 from workbench.processes import free_port
@@ -47,6 +47,12 @@ class Served(Service):
         trust = grpc.ssl_channel_credentials(self.certificate.pair.certificate_pem)
         options.append(("grpc.ssl_target_name_override", "tokenway"))
         return grpc.aio.secure_channel(address, trust, options)
+
+    async def waiting(self):
+        call = self.channel.stream_stream(ECHO)()
+        await call.write(b"wait")
+        await eventually(lambda: any(each.awaited for each in self.calls))
+        return call
 
     async def echoing(self):
         call = self.channel.stream_stream(ECHO)()
@@ -90,6 +96,38 @@ async def test_cancelling_or_disconnecting_closes_the_call(served):
     await eventually(lambda: [call.closes for call in served.calls], [1, 0])
     await served.channel.close()
     await eventually(served.is_clean)
+
+
+@pytest.mark.parametrize("later", [[], [b"hi", b"hi"]], ids=["at once", "after more messages"])
+async def test_a_peer_that_ends_its_stream_gives_up_a_call_that_waits(served, later):
+    call = await served.waiting()
+    for data in later:
+        await call.write(data)
+    await call.done_writing()
+    await eventually(served.is_clean)
+    assert (await call.code(), served.calls[0].received) == (grpc.StatusCode.CANCELLED, [b"wait"])
+
+
+async def test_a_call_does_not_begin_to_wait_for_a_peer_that_has_ended_its_stream(served):
+    call = served.channel.unary_stream(ECHO)(b"wait")
+    await eventually(lambda: [each.closes for each in served.calls], [1])
+    assert await call.code() == grpc.StatusCode.CANCELLED
+
+
+@pytest.mark.parametrize("later", [[], [b"one", b"two"], [bytes(100_000)] * 10], ids=["none", "few", "many"])
+async def test_messages_that_arrive_during_a_wait_are_answered_after_it_in_order(served, later):
+    async def write():
+        for data in later:
+            await call.write(data)
+
+    call = await served.waiting()
+    writing = asyncio.create_task(write())
+    await served.echoing()  # a round trip, in which some of them arrive
+    served.calls[0].awaited.set_result(None)
+    assert [await call.read() for _ in range(1 + len(later))] == [b"waited", *later]
+    await writing
+    await call.write(b"end")
+    assert (await call.read(), await call.code()) == (b"end", grpc.StatusCode.OK)
 
 
 async def test_failures_have_the_same_status_on_each_transport(served):
@@ -163,11 +201,6 @@ async def dial(served):
     client.setblocking(False)
     await asyncio.get_running_loop().sock_connect(client, (HOST, served.port))
     return client
-
-
-WIDE_OPEN = setting(frames.Setting.INITIAL_WINDOW_SIZE, 2**30) + frames.word_frame(
-    frames.WINDOW_UPDATE, 0, 2**30
-)
 
 
 @on_uvloop
