@@ -79,7 +79,7 @@ class Engine:
         """Once it is not, its reserved blocks may be another's, and must not be written."""
         return request in self._reserved
 
-    def receive(self, request: Request, first_token: SampledToken | None, cached_there: int = 0) -> None:
+    def receive(self, request: Request, first_token: SampledToken, cached_there: int) -> None:
         """Goes on from the reserved blocks, which the runner has written. Does nothing after an abort."""
         if (sequence := self._reserved.pop(request, None)) is not None:
             self._outputs.receive(sequence, first_token, cached_there, self._clock())

@@ -26,10 +26,6 @@ class KVCache:
     def num_free_blocks(self) -> int:
         return self._pool.num_free
 
-    @property
-    def num_free_host_blocks(self) -> int:
-        return len(self._free_host_blocks)
-
     def try_admit(self, sequence: Sequence, plan: StepPlan, spare_blocks: int) -> bool:
         """Gives a waiting sequence all its blocks, if that leaves `spare_blocks` free."""
         hits = self._find_prefix(sequence)
@@ -95,6 +91,7 @@ class KVCache:
         return events
 
     def share(self, sibling: Sequence) -> None:
+        """Holds the blocks that a newly forked sample names."""
         self._pool.hold(sibling.block_ids)
 
     def evict(self, sequence: Sequence, plan: StepPlan, *, may_swap: bool = True) -> None:
@@ -116,10 +113,8 @@ class KVCache:
 
     def _record_stored(self, sequence: Sequence, index: int) -> None:
         hashes, size = sequence.block_hashes, self._block_size
-        tokens, parent = (
-            sequence.token_ids[index * size : (index + 1) * size],
-            hashes[index - 1] if index else None,
-        )
+        tokens = sequence.token_ids[index * size : (index + 1) * size]
+        parent = hashes[index - 1] if index else None
         last = self._events[-1] if self._events else None
         if isinstance(last, BlocksStored) and last.hashes[-1] == parent:
             last.hashes.append(hashes[index])

@@ -83,22 +83,32 @@ class OutputProcessor:
                 for forked, token in zip(progress.sequences, sampled[first:taken], strict=True):
                     self._emit(progress, forked, token, now)
         for sequence in guessed:
-            sequence.num_scheduled = sequence.num_computed
+            sequence.num_scheduled = sequence.num_computed  # what followed a wrong guess was wasted
 
-    def receive(
-        self, sequence: Sequence, first_token: SampledToken | None, cached_there: int, now: float
-    ) -> None:
-        """Its prompt's KV has arrived. Without the first token, the last position is computed again."""
+    def receive(self, sequence: Sequence, first_token: SampledToken, cached_there: int, now: float) -> None:
+        """Its prompt's KV has arrived, with the token that the prefill pod drew."""
         request, progress = sequence.request, self._requests[sequence.request]
-        if request.n > 1:
-            first_token = None
-        found_here, end = sequence.num_computed, len(request.prompt) - (first_token is None)
+        # Several samples need the last position's logits, so that position is computed again here.
+        forks = request.n > 1
+        found_here, end = sequence.num_computed, len(request.prompt) - forks
         self._scheduler.mark_computed(sequence, end)
         self._count_prefill(progress, request, found_here, end, now)
         self._stats.num_received_tokens += end - found_here
         progress.num_cached_tokens = min(max(found_here, cached_there), len(request.prompt) - 1)
-        if first_token is not None:
+        if not forks:
             self._emit(progress, sequence, first_token, now)
+
+    def abort(self, request: Request, now: float) -> None:
+        """Does nothing if the request has already ended."""
+        progress = self._requests.get(request)
+        if progress is None:
+            return
+        for sequence in progress.sequences:
+            self._scheduler.finish(sequence)
+        for index in list(progress.unfinished):
+            self._end_sample(progress, request, index, FinishReason.ABORT, now)
+            cached = progress.num_cached_tokens
+            progress.deliver(Output(index, None, "", None, FinishReason.ABORT, None, cached))
 
     def _take_guesses(self, sequence: Sequence, count: int) -> dict[int, int]:
         """Removes them from the sequence, and returns them by position."""
@@ -118,18 +128,6 @@ class OutputProcessor:
         self._stats.num_right_guesses += right
         return right
 
-    def abort(self, request: Request, now: float) -> None:
-        """Does nothing if the request has already ended."""
-        progress = self._requests.get(request)
-        if progress is None:
-            return
-        for sequence in progress.sequences:
-            self._scheduler.finish(sequence)
-        for index in list(progress.unfinished):
-            self._end_sample(progress, request, index, FinishReason.ABORT, now)
-            cached = progress.num_cached_tokens
-            progress.deliver(Output(index, None, "", None, FinishReason.ABORT, None, cached, now))
-
     def _count_prefill(
         self, progress: _Progress, request: Request, start: int, end: int, started_at: float
     ) -> None:
@@ -146,9 +144,8 @@ class OutputProcessor:
     def _emit(self, progress: _Progress, sequence: Sequence, token: SampledToken, now: float) -> None:
         request, index, token_id = sequence.request, sequence.sample_index, token.token_id
         sample = progress.unfinished[index]
-        if (
-            len(sequence.token_ids) == len(request.prompt) + sample.num_delivered
-        ):  # else a placeholder took it
+        # With overlap it is there already, in what was its placeholder.
+        if len(sequence.token_ids) == len(request.prompt) + sample.num_delivered:
             sequence.token_ids.append(token_id)
         self._count_token(sample, request, now)
         text, reason, stop_reason = self._read_token(sample, request, token_id)
@@ -158,9 +155,7 @@ class OutputProcessor:
             self._scheduler.finish(sequence)
             self._end_sample(progress, request, index, reason, now)
         progress.deliver(
-            Output(
-                index, token_id, text, token.logprobs, reason, stop_reason, progress.num_cached_tokens, now
-            )
+            Output(index, token_id, text, token.logprobs, reason, stop_reason, progress.num_cached_tokens)
         )
 
     def _count_token(self, sample: _Sample, request: Request, now: float) -> None:

@@ -53,7 +53,6 @@ class Output(NamedTuple):
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's own stop string or token, if one ended it
     num_cached_tokens: int  # of the prompt
-    created_at: float
 
 
 class Reservation(NamedTuple):

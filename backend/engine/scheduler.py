@@ -68,7 +68,7 @@ class Scheduler:
     def schedule(self, now: float, *, ahead: bool) -> Batch:
         """`ahead` means that the last batch is still open. If all must wait for it, this one is empty."""
         batch = Batch(now)
-        if ahead and not (self._can_plan_ahead and not self._would_guess()):
+        if ahead and (not self._can_plan_ahead or self._would_guess()):
             return batch
         self._can_plan_ahead = self._overlap
         # Not after a preemption: memory is short, and a swap-in could overwrite a block that this
@@ -102,6 +102,7 @@ class Scheduler:
             self._requeue(sequence, StepPlan(), may_swap=False)
             return
         sequence.status, sequence.num_scheduled = Status.RUNNING, sequence.num_computed
+        # Before the last, which may be part way through a prefill and must stay last.
         self._running.insert(max(0, len(self._running) - 1), sequence)
 
     def finish(self, sequence: Sequence) -> None:

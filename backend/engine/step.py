@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+LOWEST_LOGPROB = -9999.0  # what the OpenAI API reports for an impossible token: JSON has no infinity
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from backend.engine.step import Chunk
 from backend.model.device import upload
-from backend.model.kv_cache import KVCache
+from backend.model.kv_tensors import KVTensors
 
 # Keys and values gathered for one call. On a CPU they should still be in its cache when they are
 # read; on a GPU it is the number of calls that costs.
@@ -23,7 +23,7 @@ QUERY_TILE = 256
 class Attention:
     """For the layers that have one window. Single-token chunks must come first, longest context first."""
 
-    def __init__(self, chunks: Sequence[Chunk], window: int | None, cache: KVCache) -> None:
+    def __init__(self, chunks: Sequence[Chunk], window: int | None, cache: KVTensors) -> None:
         layer = cache.layers[0]
         gather_bytes = CPU_GATHER_BYTES if layer.device.type == "cpu" else GPU_GATHER_BYTES
         decoding = [chunk for chunk in chunks if chunk.end - chunk.start == 1]
@@ -63,7 +63,7 @@ def group_by_length(lengths: Sequence[int], max_slots: int) -> Iterator[slice]:
 class _Decodes:
     """One new token for each of several sequences of similar length."""
 
-    def __init__(self, chunks: Sequence[Chunk], window: int | None, cache: KVCache) -> None:
+    def __init__(self, chunks: Sequence[Chunk], window: int | None, cache: KVTensors) -> None:
         self.num_tokens = len(chunks)
         self._slots, padding = _visible_slots(chunks, window, cache)
         mask = torch.zeros_like(padding, dtype=cache.layers[0].dtype).masked_fill_(padding, -math.inf)
@@ -79,7 +79,7 @@ class _Decodes:
 class _Prefill:
     """Several new tokens of one sequence."""
 
-    def __init__(self, chunk: Chunk, window: int | None, cache: KVCache) -> None:
+    def __init__(self, chunk: Chunk, window: int | None, cache: KVTensors) -> None:
         self.num_tokens = chunk.end - chunk.start
         self._window = window if window is not None and window < chunk.end else None
         self._slots, _ = _visible_slots([chunk], window, cache)
@@ -117,7 +117,7 @@ def _first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(0, position - window + 1)
 
 
-def _visible_slots(chunks: Sequence[Chunk], window: int | None, cache: KVCache) -> tuple[Tensor, Tensor]:
+def _visible_slots(chunks: Sequence[Chunk], window: int | None, cache: KVTensors) -> tuple[Tensor, Tensor]:
     """The slots that each chunk can see, padded to one length and flattened, and which are padding.
 
     Padding repeats the chunk's last slot, which is sure to have been written.

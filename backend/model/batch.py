@@ -8,11 +8,11 @@ from torch import Tensor
 from backend.engine.step import Chunk
 from backend.model.attention import Attention
 from backend.model.device import upload
-from backend.model.kv_cache import KVCache
+from backend.model.kv_tensors import KVTensors
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class FlatBatch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor  # where each token's keys and values go
@@ -20,7 +20,7 @@ class Batch:
     attention: dict[int | None, Attention]  # by window
 
 
-def flatten(chunks: Sequence[Chunk], cache: KVCache, windows: Iterable[int | None]) -> Batch:
+def flatten(chunks: Sequence[Chunk], cache: KVTensors, windows: Iterable[int | None]) -> FlatBatch:
     # The order that Attention asks for, which makes each of its calls a run of adjacent rows.
     order = sorted(range(len(chunks)), key=lambda i: (chunks[i].end - chunks[i].start > 1, -chunks[i].end))
     token_ids: list[int] = []
@@ -38,7 +38,7 @@ def flatten(chunks: Sequence[Chunk], cache: KVCache, windows: Iterable[int | Non
     draw_rows = [row for row, chunk in zip(last_rows, chunks, strict=True) for _ in chunk.draws]
     device = cache.layers[0].device
     ordered = [chunks[index] for index in order]
-    return Batch(
+    return FlatBatch(
         token_ids=upload(token_ids, device),
         positions=upload(positions, device),
         slots=upload(slots, device),

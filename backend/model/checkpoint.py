@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 from backend.errors import StartupError
 from backend.model.config import read_config, read_json_object
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -93,7 +93,7 @@ def _download(model: str) -> Path:
 def _fetch(model: str) -> Path:
     folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
     read_config(folder)
-    logger.info("downloading model", extra={"model": model})
+    log.info("downloading model", extra={"model": model})
     # A snapshot's folder is named after its commit. Weights come last, so that a cache which has
     # them has everything.
     commit = folder.name

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -35,7 +35,7 @@ def onednn_works(dtype: torch.dtype) -> bool:
     try:
         products = [_onednn_product(form, None, identity) for form in (weight, _pack(weight))]
     except (AttributeError, RuntimeError, TypeError) as error:
-        logger.info("oneDNN is unusable", extra={"dtype": str(dtype), "reason": str(error)})
+        log.info("oneDNN is unusable", extra={"dtype": str(dtype), "reason": str(error)})
         return False
     return all(torch.equal(product, weight.T) for product in products)
 

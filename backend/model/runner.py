@@ -1,24 +1,14 @@
 """Runs the scheduler's steps on torch."""
 
-import logging
-import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from backend.engine.step import Chunk, Draw, RunnerLimits, SampledToken, SamplingParams, StepPlan
-from backend.errors import StartupError
-from backend.model import sampler, sizing
+from backend.engine.step import RunnerLimits, SampledToken, StepPlan
+from backend.model import sampler
 from backend.model.batch import flatten
-from backend.model.config import read_config
-from backend.model.device import choose_device, choose_dtype
-from backend.model.host import release_worker_threads, usable_cpus
-from backend.model.kv_cache import KVCache, bytes_per_token
+from backend.model.kv_tensors import KVTensors
 from backend.model.transformer import Transformer
-from backend.model.weights import Weights
-
-logger = logging.getLogger(__name__)
 
 # Draws whose logits are computed at once: enough to be worth reading the vocabulary's matrix for.
 CPU_HEAD_ROWS = 64
@@ -29,7 +19,7 @@ GPU_LOGITS = 64 << 20
 
 
 class TorchRunner:
-    def __init__(self, model: Transformer, cache: KVCache, max_model_len: int) -> None:
+    def __init__(self, model: Transformer, cache: KVTensors, max_model_len: int) -> None:
         self._model, self._cache = model, cache
         vocab_size = model.config.vocab_size
         on_cpu = model.device.type == "cpu"
@@ -77,104 +67,3 @@ class TorchRunner:
 
 def _slices(count: int, size: int) -> list[slice]:
     return [slice(first, first + size) for first in range(0, count, size)]
-
-
-def load_runner(
-    folder: Path,
-    *,
-    device: str = "auto",
-    dtype: str = "auto",
-    block_size: int,
-    num_blocks: int | None,
-    max_model_len: int | None,
-    max_num_batched_tokens: int,
-    max_num_seqs: int,
-    swap_space_bytes: int,
-    gpu_memory_utilization: float = 0.9,
-    kv_cache_bytes: int | None = None,
-    threads: int | None = None,
-) -> TorchRunner:
-    """The cache's size is `num_blocks`, else `kv_cache_bytes`, else what suits the device's memory."""
-    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cpus()))
-    try:
-        model = _load_model(folder, device, dtype, max_model_len)
-        longest = max_model_len or model.config.max_positions
-        block_bytes = block_size * bytes_per_token(model.config, model.dtype)
-        if num_blocks is None:
-            if kv_cache_bytes is None:
-                largest_step = _dummy_step(block_size, longest, max_num_batched_tokens, max_num_seqs)
-                kv_cache_bytes = _default_cache_bytes(model, block_size, gpu_memory_utilization, largest_step)
-            num_blocks = kv_cache_bytes // block_bytes
-        cache = _allocate(model, block_size, num_blocks, swap_space_bytes // block_bytes)
-        longest = sizing.fit_context(max_model_len, model.config.max_positions, num_blocks * block_size)
-        _rehearse(model, block_size, _dummy_step(block_size, min(longest, 16), num_tokens=16, num_seqs=2))
-    except torch.OutOfMemoryError as error:
-        raise StartupError(f"the model does not fit in memory: {str(error).splitlines()[0]}") from error
-    release_worker_threads()  # steps may well run on another thread
-    logger.info(
-        "model loaded",
-        extra={
-            "device": str(model.device),
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "threads": torch.get_num_threads(),
-            "kv_cache_tokens": num_blocks * block_size,
-            "kv_cache_bytes": num_blocks * block_bytes,
-            "max_model_len": longest,
-        },
-    )
-    return TorchRunner(model, cache, longest)
-
-
-def _load_model(folder: Path, device_name: str, dtype_name: str, max_model_len: int | None) -> Transformer:
-    config = read_config(folder)
-    if max_model_len is not None and max_model_len > config.max_positions:
-        raise StartupError(
-            f"--max-model-len {max_model_len} is more than the model's {config.max_positions} positions"
-        )
-    device = choose_device(device_name)
-    dtype = choose_dtype(dtype_name, config.saved_dtype, device)
-    if device.type == "cpu":
-        sizing.check_host_fits(config, dtype)
-    else:
-        # cuDNN's attention builds a plan for each new shape, and ours change with every step.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    return Transformer(config, Weights(folder, device, dtype))
-
-
-def _default_cache_bytes(model: Transformer, block_size: int, utilization: float, largest: StepPlan) -> int:
-    if model.device.type == "cpu":
-        return sizing.cpu_cache_bytes(model.config, model.dtype)
-    return sizing.gpu_cache_bytes(model.device, utilization, lambda: _rehearse(model, block_size, largest))
-
-
-def _allocate(model: Transformer, block_size: int, num_blocks: int, num_host_blocks: int = 0) -> KVCache:
-    if num_blocks < 1:
-        raise StartupError("the memory left for the KV cache does not hold even one block")
-    try:
-        return KVCache(
-            model.config,
-            model.device,
-            model.dtype,
-            block_size=block_size,
-            num_blocks=num_blocks,
-            num_host_blocks=num_host_blocks,
-        )
-    except RuntimeError as error:
-        raise StartupError(
-            f"there is not enough memory for {num_blocks} KV cache blocks and {num_host_blocks} to swap to"
-        ) from error
-
-
-def _rehearse(model: Transformer, block_size: int, plan: StepPlan) -> None:
-    """Runs a dummy step on a cache of its own, to load kernels or to see how much memory it takes."""
-    TorchRunner(model, _allocate(model, block_size, 1), model.config.max_positions).execute(plan)
-
-
-def _dummy_step(block_size: int, context: int, num_tokens: int, num_seqs: int) -> StepPlan:
-    """Prefills that end at `context` and draws that use every option, with all positions in block 0."""
-    params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1)
-    draws = [Draw(params, seed=0, num_prompt_tokens=1)]
-    token_ids, block_ids = [0] * context, [0] * math.ceil(context / block_size)
-    sizes = [min(context, num_tokens - done) for done in range(0, num_tokens, context)][:num_seqs]
-    prefills = [Chunk(token_ids, context - size, context, block_ids, ()) for size in sizes]
-    return StepPlan(chunks=prefills + [Chunk(token_ids, 0, 1, block_ids, draws)] * num_seqs)

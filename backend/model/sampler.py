@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from backend.engine.step import Chunk, Draw, SampledToken, SamplingParams, TokenLogprobs
+from backend.engine.step import LOWEST_LOGPROB, Chunk, Draw, SampledToken, SamplingParams, TokenLogprobs
 from backend.model.device import upload
 from backend.model.penalties import penalise_
 
-_GREEDY_BELOW = 1e-5
+# Dividing logits by less than this can overflow, and picks the likeliest token anyway.
+_GREEDY_BELOW_TEMPERATURE = 1e-5
 _HOTTEST = 1e30  # finite in float32
-_LOWEST_LOGPROB = -9999.0  # what the OpenAI API reports for an impossible token; JSON has no infinity
 
 Rows = Sequence[tuple[Chunk, Draw]]
 
@@ -28,7 +28,7 @@ def most_logprobs(rows: Rows, vocab_size: int) -> int | None:
 def sample(logits: Tensor, rows: Rows, num_logprobs: int | None) -> Tensor:
     """Overwrites `logits`. Returns everything in one tensor, so that one read fetches it: see `unpack`."""
     logits.nan_to_num_()  # half precision can overflow
-    logprobs = None if num_logprobs is None else logits.log_softmax(dim=1).clamp_(min=_LOWEST_LOGPROB)
+    logprobs = None if num_logprobs is None else logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
     penalise_(logits, rows)
     tokens = _choose(logits, rows)[:, None]
     if logprobs is None:
@@ -61,7 +61,7 @@ def _choose(logits: Tensor, rows: Rows) -> Tensor:
 
 
 def _is_greedy(params: SamplingParams) -> bool:
-    return params.temperature < _GREEDY_BELOW or params.top_k == 1
+    return params.temperature < _GREEDY_BELOW_TEMPERATURE or params.top_k == 1
 
 
 def _truncates(params: SamplingParams) -> bool:

@@ -10,7 +10,7 @@ from backend.model.attention import GPU_GATHER_BYTES
 from backend.model.config import ModelConfig
 from backend.model.host import memory_limit_bytes
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 4 << 30
 _CPU_WORKING_BYTES = 600 << 20
@@ -59,7 +59,7 @@ def fit_context(requested: int | None, model_limit: int, cache_tokens: int) -> i
             "lower that or give the cache more memory"
         )
     if requested is None and model_limit > cache_tokens:
-        logger.warning(
+        log.warning(
             "the KV cache limits the context length",
             extra={"max_model_len": cache_tokens, "model_limit": model_limit},
         )

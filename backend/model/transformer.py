@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from backend.model.batch import Batch
+from backend.model.batch import FlatBatch
 from backend.model.config import ModelConfig
-from backend.model.kv_cache import KVCache
+from backend.model.kv_tensors import KVTensors
 from backend.model.linear import TILE_ROWS, Linear, make_linear
 from backend.model.rope import Rope, Rotation
 from backend.model.weights import Weights
@@ -25,7 +25,7 @@ class Transformer:
         self.device, self.dtype = self._embeddings.device, self._embeddings.dtype
         self._rope = Rope(config.rope, config.head_dim, self.device)
 
-    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, batch: FlatBatch, cache: KVTensors) -> Tensor:
         """Writes the batch's keys and values to the cache. Returns one hidden state for each draw."""
         hidden = self._embeddings.index_select(0, batch.token_ids)
         rotation = self._rope.rotation(batch.positions, self.dtype)
@@ -59,7 +59,7 @@ class _Layer:
         self._mlp_norm = weights.read(f"{layer}.post_attention_layernorm.weight", width)
         self._head_scales = _read_head_scales(config, weights, attention) if config.qk_norm else None
 
-    def attend(self, hidden: Tensor, batch: Batch, rotation: Rotation, cache: Tensor) -> Tensor:
+    def attend(self, hidden: Tensor, batch: FlatBatch, rotation: Rotation, cache: Tensor) -> Tensor:
         config = self._config
         projected = self._qkv(_rms_norm(hidden, self._attention_norm, config))
         heads = projected.view(hidden.shape[0], -1, config.head_dim)  # queries, keys, values

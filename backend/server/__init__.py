@@ -1,1 +1,1 @@
-"""The OpenAI routes and metrics."""
+"""The OpenAI routes, metrics, KV events and the prefill hand-off."""

@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 class LoadSnapshot(NamedTuple):
     load: Load
-    num_received: int  # samples taken from the inbox since the start, all of them reflected in `load`
+    num_taken: int  # samples that have entered the engine, or been dropped before that, since the start
 
 
 class Listener(Protocol):
@@ -85,7 +85,7 @@ class EngineThread:
         self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._open_batches: deque[tuple[Batch, Future[list[SampledToken]]]] = deque()
         self._outputs: list[tuple[Request, Output]] = []
-        self._num_received = 0
+        self._num_taken = 0
         self._expected: set[Request] = set()  # accepted, but not in the engine while another pod prefills
         # A daemon, because neither a download nor a step can be interrupted.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -134,19 +134,10 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            model, config = self._load(), self._config
-            engine = Engine(
-                model.limits,
-                model.tokenizer,
-                clock=time.monotonic,
-                random=Random(),
-                prefix_caching=config.prefix_caching,
-                overlap=config.overlap,
-                lookup=NgramLookup(config.speculative_tokens) if config.speculative_tokens else None,
-                record_events=config.kv_events_endpoint is not None,
-            )
+            model = self._load()
+            engine = _new_engine(model, self._config)
             self._listener.on_loaded(model)
-            with ModelWorker(own_thread=config.overlap) as worker:
+            with ModelWorker(own_thread=self._config.overlap) as worker:
                 stepped = False
                 while self._read_inbox(engine, model, worker, wait=not stepped):
                     stepped = self._step(engine, model, worker)
@@ -162,7 +153,7 @@ class EngineThread:
                     return False
                 case _Add(requests):
                     for request in requests:
-                        self._num_received += request.n
+                        self._num_taken += request.n
                         engine.add(request, partial(self._collect, request))
                 case _Expect(requests):
                     self._expected.update(requests)
@@ -187,24 +178,38 @@ class EngineThread:
     def _stop_expecting(self, request: Request) -> None:
         if request in self._expected:
             self._expected.remove(request)
-            self._num_received += request.n
+            self._num_taken += request.n
 
     def _collect(self, request: Request, output: Output) -> None:
         self._outputs.append((request, output))
 
     def _step(self, engine: Engine, model: LoadedModel, worker: ModelWorker) -> bool:
         """Whether there may be more to do before the next message."""
-        while len(self._open_batches) <= self._config.overlap and not (batch := engine.schedule()).is_empty:
-            self.snapshot = LoadSnapshot(engine.load, self._num_received)  # a step can take seconds
+        most_open = 2 if self._config.overlap else 1
+        while len(self._open_batches) < most_open and not (batch := engine.schedule()).is_empty:
+            self.snapshot = LoadSnapshot(engine.load, self._num_taken)  # a step can take seconds
             self._open_batches.append((batch, worker.submit(partial(_execute, model.runner, batch))))
         if stepped := bool(self._open_batches):
             batch, sampled = self._open_batches.popleft()
             engine.complete(batch, sampled.result())
         # Before the report, so that a client that has its last token never sees itself in the gauges.
-        self.snapshot = LoadSnapshot(engine.load, self._num_received)
+        self.snapshot = LoadSnapshot(engine.load, self._num_taken)
         outputs, self._outputs = self._outputs, []
         self._listener.on_report(Report(outputs, engine.take_stats(), engine.cache.take_events()))
         return stepped and (engine.has_work or bool(self._open_batches))
+
+
+def _new_engine(model: LoadedModel, config: BackendConfig) -> Engine:
+    return Engine(
+        model.limits,
+        model.tokenizer,
+        clock=time.monotonic,
+        random=Random(),
+        prefix_caching=config.prefix_caching,
+        overlap=config.overlap,
+        lookup=NgramLookup(config.speculative_tokens) if config.speculative_tokens else None,
+        record_events=config.kv_events_endpoint is not None,
+    )
 
 
 def _execute(runner: Runner, batch: Batch) -> list[SampledToken]:

@@ -1,14 +1,13 @@
 """Turns the operator's choices into a runner and a tokenizer, real or simulated."""
 
-import json
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from backend.config import BackendConfig
 from backend.engine.limits import EngineLimits
 from backend.engine.step import PodRunner, RunnerLimits, SamplingParams
 from backend.errors import StartupError
+from backend.model.config import read_json_object
 from backend.model.simulated import SimulatedPod, SimulatedRunner, StepTiming
 from backend.server.simulated_tokenizer import SimulatedTokenizer
 from backend.server.tokenizer import Tokenizer
@@ -72,29 +71,16 @@ def _load_checkpoint(config: BackendConfig) -> LoadedModel:
 
     folder = resolve_checkpoint(config.model)
 
-    import torch
-
-    from backend.model.runner import load_runner
+    from backend.model.device import choose_device
+    from backend.model.startup import load_runner
     from backend.server.checkpoint_tokenizer import CheckpointTokenizer
 
-    on_gpu = config.device.startswith("cuda") or (config.device == "auto" and torch.cuda.is_available())
-    batched_tokens = config.max_num_batched_tokens or (_GPU_BATCHED_TOKENS if on_gpu else _CPU_BATCHED_TOKENS)
-    runner = load_runner(
-        folder,
-        device=config.device,
-        dtype=config.dtype,
-        block_size=config.block_size,
-        num_blocks=config.num_blocks,
-        max_model_len=config.max_model_len,
-        max_num_batched_tokens=batched_tokens,
-        max_num_seqs=config.max_num_seqs,
-        swap_space_bytes=config.swap_space_bytes,
-        gpu_memory_utilization=config.gpu_memory_utilization,
-        kv_cache_bytes=config.kv_cache_bytes,
-        threads=config.threads,
-    )
-    generation = _read_settings(folder / "generation_config.json")
-    eos_ids = _eos_ids(generation) or _eos_ids(_read_settings(folder / "config.json"))
+    on_cpu = choose_device(config.device).type == "cpu"
+    batched_tokens = config.max_num_batched_tokens or (_CPU_BATCHED_TOKENS if on_cpu else _GPU_BATCHED_TOKENS)
+    runner = load_runner(folder, config, batched_tokens)
+    generation_file = folder / "generation_config.json"
+    generation = read_json_object(generation_file) if generation_file.exists() else {}
+    eos_ids = _eos_ids(generation) or _eos_ids(read_json_object(folder / "config.json"))
     sampling = {
         name: generation[name] for name in _CHECKPOINT_SAMPLING_FIELDS if generation.get(name) is not None
     }
@@ -102,21 +88,9 @@ def _load_checkpoint(config: BackendConfig) -> LoadedModel:
         runner,
         CheckpointTokenizer(folder, eos_ids),
         EngineLimits(runner.limits, config.max_num_seqs, batched_tokens),
-        replace(SamplingParams(), **sampling),
+        SamplingParams(**sampling),
         generation.get("max_new_tokens"),
     )
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-    if not isinstance(settings, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return settings
 
 
 def _eos_ids(settings: dict[str, Any]) -> list[int]:

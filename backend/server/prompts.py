@@ -31,14 +31,13 @@ def completion_prompts(body: CompletionBody, model: LoadedModel) -> Iterator[Tok
         )
 
 
-def chat_prompts(body: ChatBody, model: LoadedModel) -> list[TokenIds]:
-    # No special tokens by default, because the template writes them.
-    return [_encode(_render(body.messages, body, model), model, bool(body.add_special_tokens))]
+def chat_prompt(body: ChatBody, model: LoadedModel) -> TokenIds:
+    return _encode_messages(body.messages, body, model)
 
 
 def tokenize(body: TokenizeBody, model: LoadedModel) -> TokenIds:
     if body.messages is not None:
-        return _encode(_render(body.messages, body, model), model, bool(body.add_special_tokens))
+        return _encode_messages(body.messages, body, model)
     if body.prompt is None:
         raise ApiError(400, "Give either prompt or messages.", "prompt")
     return _encode(body.prompt, model, body.add_special_tokens is not False)
@@ -68,7 +67,7 @@ def _encode(text: str, model: LoadedModel, add_special_tokens: bool) -> TokenIds
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def _render(messages: list[Message], body: ChatBody | TokenizeBody, model: LoadedModel) -> str:
+def _encode_messages(messages: list[Message], body: ChatBody | TokenizeBody, model: LoadedModel) -> TokenIds:
     add_generation_prompt = body.add_generation_prompt is not False
     if add_generation_prompt and body.continue_final_message:
         raise ApiError(
@@ -81,7 +80,8 @@ def _render(messages: list[Message], body: ChatBody | TokenizeBody, model: Loade
         bool(body.continue_final_message),
         body.chat_template_kwargs or {},
     )
-    return model.tokenizer.render(conversation)
+    # No special tokens by default, because the template writes them.
+    return _encode(model.tokenizer.render(conversation), model, bool(body.add_special_tokens))
 
 
 def _template_message(message: Message) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import msgspec
 
 from backend.engine.request import Output, Request
+from backend.engine.step import LOWEST_LOGPROB
 from backend.engine.text import Vocabulary
 from backend.server.schema import GenerationBody, StreamOptions
 
 Json = dict[str, Any]
 
 DONE_EVENT = b"data: [DONE]\n\n"
-_LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
 def event(payload: Json) -> bytes:
@@ -112,7 +112,7 @@ class Reply(ABC):
         data = self._vocabulary.token_bytes(token_id)
         return {
             "token": data.decode(errors="replace"),
-            "logprob": max(logprob, _LOWEST_LOGPROB),
+            "logprob": max(logprob, LOWEST_LOGPROB),
             "bytes": list(data),
         }
 

@@ -6,7 +6,7 @@ from backend.engine.request import Request, RequestRefusedError, StopRules, Toke
 from backend.engine.step import SamplingParams
 from backend.server.errors import ApiError
 from backend.server.loading import LoadedModel
-from backend.server.prompts import chat_prompts, completion_prompts
+from backend.server.prompts import chat_prompt, completion_prompts
 from backend.server.schema import ChatBody, CompletionBody, GenerationBody, StreamOptions, refuse_unsupported
 
 _SAMPLING_FIELDS = (
@@ -18,8 +18,6 @@ _SAMPLING_FIELDS = (
     "frequency_penalty",
     "repetition_penalty",
 )
-# Dividing logits by less than this can overflow, and picks the likeliest token anyway.
-_GREEDY_BELOW_TEMPERATURE = 1e-5
 
 
 def completion_requests(body: CompletionBody, model: LoadedModel, arrived_at: float) -> list[Request]:
@@ -38,10 +36,7 @@ def chat_requests(body: ChatBody, model: LoadedModel, arrived_at: float) -> list
         raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
     sampling = _sampling(body, (body.top_logprobs or 0) if body.logprobs else None, model)
     max_tokens = body.max_completion_tokens or body.max_tokens
-    return [
-        _request(prompt, body, max_tokens, sampling, model, arrived_at)
-        for prompt in chat_prompts(body, model)
-    ]
+    return [_request(chat_prompt(body, model), body, max_tokens, sampling, model, arrived_at)]
 
 
 def _check_options(body: GenerationBody) -> None:
@@ -55,12 +50,8 @@ def _check_options(body: GenerationBody) -> None:
 def _sampling(body: GenerationBody, logprobs: int | None, model: LoadedModel) -> SamplingParams:
     given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
     params = replace(model.default_sampling, **given)
-    return replace(
-        params,
-        temperature=params.temperature if params.temperature >= _GREEDY_BELOW_TEMPERATURE else 0.0,
-        top_k=params.top_k if 0 < params.top_k < model.limits.runner.vocab_size else 0,
-        logprobs=logprobs,
-    )
+    top_k = params.top_k if 0 < params.top_k < model.limits.runner.vocab_size else 0
+    return replace(params, top_k=top_k, logprobs=logprobs)
 
 
 def _request(

@@ -26,7 +26,7 @@ from backend.server.requests import chat_requests, completion_requests
 from backend.server.schema import ChatBody, CompletionBody, GenerationBody, TokenizeBody, refuse_unsupported
 from backend.server.service import EngineService, Generation
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Body = TypeVar("Body", bound=GenerationBody)
 Result = TypeVar("Result")
@@ -42,7 +42,7 @@ _INLINE_REPLY_TOKENS = 256
 
 def build_app(service: EngineService) -> web.Application:
     routes = _Routes(service)
-    app = web.Application(middlewares=[_report_errors, routes.authenticate])
+    app = web.Application(middlewares=[_report_errors, routes.guard])
     app.add_routes(
         [
             web.post("/v1/chat/completions", routes.chat),
@@ -73,9 +73,22 @@ async def _report_errors(request: web.Request, handler: Handler) -> web.StreamRe
     except web.HTTPException as error:
         failure = ApiError(error.status, f"{error.reason}: {request.method} {request.path}")
     except Exception:
-        logger.exception("a request failed", extra={"path": request.path})
+        log.exception("a request failed", extra={"path": request.path})
         failure = ApiError(500, "The server failed. Its log has the cause.")
     return _json(failure.body(), failure.status)
+
+
+def _check_key(request: web.Request, key: str) -> None:
+    scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+    matches = hmac.compare_digest(offered.encode(errors="replace"), key.encode(errors="replace"))
+    if scheme.lower() != "bearer" or not matches:
+        raise ApiError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+
+
+def _refuse_gateways(request: web.Request) -> None:
+    """A gateway routes any path, and a client must not be able to pin blocks through it."""
+    if any(name in request.headers for name in _GATEWAY_HEADERS):
+        raise ApiError(403, "Hand-offs are for decode pods, and are not served through a gateway.")
 
 
 async def _prepare(request: web.Request, work: Callable[[], Result]) -> Result:
@@ -129,29 +142,20 @@ class _Routes:
         await self._decode_side.close()
 
     @web.middleware
-    async def authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        key = self._config.api_key
-        if key is not None and request.path not in _PATHS_WITHOUT_KEY:
-            scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
-            matches = hmac.compare_digest(offered.encode(errors="replace"), key.encode(errors="replace"))
-            if scheme.lower() != "bearer" or not matches:
-                raise ApiError(
-                    401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-                )
-        # A gateway routes any path, and a client must not be able to pin blocks through it.
-        if request.path.startswith(protocol.PATH) and any(
-            name in request.headers for name in _GATEWAY_HEADERS
-        ):
-            raise ApiError(403, "Hand-offs are for decode pods, and are not served through a gateway.")
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._config.api_key is not None and request.path not in _PATHS_WITHOUT_KEY:
+            _check_key(request, self._config.api_key)
+        if request.path.startswith(protocol.PATH):
+            _refuse_gateways(request)
         return await handler(request)
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._respond(request, *await self._read(request, ChatBody, chat_requests, ChatReply))
+        requests, reply = await self._read(request, ChatBody, chat_requests, ChatReply)
+        return await self._respond(request, requests, reply)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._respond(
-            request, *await self._read(request, CompletionBody, completion_requests, CompletionReply)
-        )
+        requests, reply = await self._read(request, CompletionBody, completion_requests, CompletionReply)
+        return await self._respond(request, requests, reply)
 
     async def tokenize(self, request: web.Request) -> web.Response:
         model = self._service.ready_model()
@@ -184,7 +188,7 @@ class _Routes:
         async with self._bodies.read(request, protocol.PrefillBody) as body:
             kv_format = body.kv_format
             requests = await _prepare(request, partial(completion_requests, body, model, time.monotonic()))
-        del body  # a long prompt's would be kept while it queues
+        del body  # or a long prompt would be held twice for as long as it queues
         if len(requests) != 1:
             raise ApiError(400, "A hand-off has one prompt.", "prompt")
         offer = await self._prefill_side.offer(requests[0], kv_format)

@@ -19,7 +19,7 @@ from backend.server.loading import load_model
 from backend.server.routes import build_app
 from backend.server.service import EngineService
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _BACKLOG = 2048
 _CLOSING_GRACE_S = 1.0
@@ -85,7 +85,7 @@ async def _serve(config: BackendConfig, service: EngineService, listener: socket
         _on_signals(lambda number: _exit_now(number) if stopping.is_set() else stopping.set())
         _log_ready(config, service)
         await stopping.wait()
-        logger.info("draining", extra={"timeout_s": config.drain_timeout_s})
+        log.info("draining", extra={"timeout_s": config.drain_timeout_s})
         await service.drain()
     finally:
         await http.cleanup()
@@ -113,4 +113,4 @@ def _log_ready(config: BackendConfig, service: EngineService) -> None:
         "max_model_len": limits.max_model_len,
         "kv_cache_tokens": limits.runner.num_blocks * limits.runner.block_size,
     }
-    logger.info("ready", extra=fields)
+    log.info("ready", extra=fields)

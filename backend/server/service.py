@@ -14,7 +14,7 @@ from backend.server.errors import ApiError
 from backend.server.loading import LoadedModel
 from backend.server.metrics import Metrics
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Bounds the memory of queued prompts, which a count of requests alone does not.
 MAX_OPEN_PROMPT_TOKENS = 2**25
@@ -92,10 +92,10 @@ class EngineService:
     @property
     def load(self) -> Load:
         """A request waits from the moment it is accepted, though the engine sees it only between steps."""
-        load, num_received = self.thread.snapshot
+        load, num_taken = self.thread.snapshot
         if self.has_died:
             return Load()
-        return load._replace(num_waiting=load.num_waiting + self._num_submitted - num_received)
+        return load._replace(num_waiting=load.num_waiting + self._num_submitted - num_taken)
 
     @contextmanager
     def generate(self, requests: list[Request], *, deferred: bool = False) -> Iterator[Generation]:
@@ -129,7 +129,7 @@ class EngineService:
             await asyncio.wait_for(self._idle.wait(), self.config.drain_timeout_s)
         except TimeoutError:
             if self._open:
-                logger.warning("drain timed out", extra={"requests": len(self._open)})
+                log.warning("drain timed out", extra={"requests": len(self._open)})
             self._fail_all(ApiError(503, "The server shut down before the reply was complete."))
 
     def stop(self, timeout_s: float) -> bool:
@@ -176,7 +176,7 @@ class EngineService:
         if not self._loaded.done():
             self._loaded.set_exception(error)
             return
-        logger.error("the engine has died", exc_info=error)
+        log.error("the engine has died", exc_info=error)
         self.has_died = True
         self._refusal = "The engine has died. The server's log has the cause."
         self._fail_all(ApiError(500, self._refusal))

@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from workbench.commands.backend import command
+from workbench.processes import free_port
 
 # An import of any of these fails, as it would without the backend extra.
 WITHOUT_TORCH = (
@@ -26,8 +27,7 @@ def arguments(port, *flags):
 
 @contextmanager
 def backend(*flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with subprocess.Popen(
         arguments(port, "--simulated", *flags), stderr=subprocess.PIPE, text=True
     ) as process:
@@ -74,10 +74,8 @@ def test_a_taken_port_is_one_line_before_any_model_is_looked_for():
 
 
 def test_a_failure_while_loading_is_one_line():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     flags = ("--simulated", "--num-gpu-blocks-override", "4", "--max-model-len", "65")
-    result = subprocess.run(arguments(port, *flags), capture_output=True, text=True)
+    result = subprocess.run(arguments(free_port(), *flags), capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "--max-model-len 65 is more than the 64 tokens" in result.stderr
 

@@ -16,8 +16,8 @@ from backend.server.loading import load_model
 from backend.server.tokenizer import Conversation
 from tests.backend.engine.rig import Rig, ScriptedRunner
 from tests.backend.server.harness import running
+from workbench.commands.up import DEFAULT_MODEL
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = (
     "The three primary colours of light, which screens mix to make all the others, are",
     "def fibonacci(n):\n    if n < 2:",
@@ -30,18 +30,18 @@ GREEDY = SamplingParams(temperature=0)
 @pytest.fixture(scope="module")
 def model():
     sizes = {"block_size": 4, "num_blocks": 64, "swap_space_bytes": 2**24}
-    return load_model(BackendConfig(MODEL, device="cpu", dtype="float32", threads=1, **sizes))
+    return load_model(BackendConfig(DEFAULT_MODEL, device="cpu", dtype="float32", threads=1, **sizes))
 
 
 @pytest.fixture(scope="module")
 def reference_tokenizer():
-    return AutoTokenizer.from_pretrained(resolve_checkpoint(MODEL))
+    return AutoTokenizer.from_pretrained(resolve_checkpoint(DEFAULT_MODEL))
 
 
 @pytest.fixture(scope="module")
 def cases(model, reference_tokenizer):
     """Each prompt's ids, and what transformers generates from it alone."""
-    reference = AutoModelForCausalLM.from_pretrained(resolve_checkpoint(MODEL), dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(resolve_checkpoint(DEFAULT_MODEL), dtype=torch.float32)
     prompts = [reference_tokenizer.encode(prompt) for prompt in PROMPTS]
     wholes = [
         reference.generate(torch.tensor([ids]), max_new_tokens=NEW_TOKENS, do_sample=False) for ids in prompts

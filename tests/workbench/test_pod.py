@@ -57,13 +57,17 @@ def on_engine(requests, spec):
     now, preemptions, seen = 0.0, 0, [Seen() for _ in requests]
     sizes = RunnerLimits(PAGE_TOKENS, spec.kv_tokens // PAGE_TOKENS, 0, 10**6, 2**32)
     limits = EngineLimits(sizes, spec.max_sequences, spec.step_tokens)
-    engine = Engine(limits, Pieces(), clock=lambda: now, random=Random(0))
+
+    def clock():
+        return now
+
+    engine = Engine(limits, Pieces(), clock=clock, random=Random(0))
     arrivals = deque(zip(requests, seen, strict=True))
     while arrivals or engine.has_work:
         if not engine.has_work:
             now = max(now, arrivals[0][0].at)
         while arrivals and arrivals[0][0].at <= now:
-            add(engine, *arrivals.popleft())
+            add(engine, clock, *arrivals.popleft())
         batch = engine.schedule()
         preemptions += batch.num_preemptions
         now += spec.timing.seconds_for(batch.plan.chunks) / spec.speed
@@ -71,11 +75,11 @@ def on_engine(requests, spec):
     return seen, preemptions
 
 
-def add(engine, request, client):
+def add(engine, clock, request, client):
     def deliver(output):
-        client.streamed(client.tokens + 1, output.created_at)
+        client.streamed(client.tokens + 1, clock())
         if output.finish_reason:
-            client.finished(output.num_cached_tokens, output.created_at)
+            client.finished(output.num_cached_tokens, clock())
 
     prompt = array(TOKEN_TYPECODE, [block.id for block in request.blocks for _ in range(block.tokens)])
     engine.add(Request(prompt, StopRules(request.output_tokens), request.at), deliver)

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from backend.server.allow_list import Address
+from backend.server.handoff.allow_list import Address
 from backend.server.handoff.protocol import PATH, Offer, Outcome
 
 _MAX_OFFER_BYTES = 64 * 2**10

@@ -9,16 +9,16 @@ from functools import partial
 
 from backend.engine.engine import Engine
 from backend.engine.request import Request, Reservation
-from backend.server.allow_list import Address, AllowList
+from backend.server.handoff.allow_list import Address, AllowList
 from backend.server.handoff.client import HandoffError, PrefillClient
 from backend.server.handoff.protocol import KvFormat, Offer, Outcome, blocks_per_slice, encode_prefill
 from backend.server.loading import LoadedModel
 from backend.server.service import EngineService, Generation
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _PROMPTS_AT_ONCE = 4  # of one HTTP request, which may have a thousand
-_INLINE_PROMPT_TOKENS = 8192
+_INLINE_PROMPT_TOKENS = 8192  # a longer prompt is encoded off the event loop
 _RESERVE_POLL_S = 0.02
 ROOM_WAIT_SHARE = 0.5  # of the time for which a prefill pod keeps its blocks
 # Each slice waits for a step to end on both pods, so several travel together.
@@ -54,7 +54,7 @@ class DecodeSide:
         pod = self._allowed.find(prefiller)
         if pod is None:
             self._service.metrics.count_handoff(Outcome.NOT_ALLOWED)
-            logger.warning("ignoring a prefill pod outside --prefill-allow", extra={"pod": prefiller[:64]})
+            log.warning("ignoring a prefill pod outside --prefill-allow", extra={"pod": prefiller[:64]})
         return pod
 
     async def _start(
@@ -67,7 +67,7 @@ class DecodeSide:
         except Exception as error:  # whatever went wrong, the request can still be served
             outcome, detail = _explain(error)
             fields = {"pod": str(pod), "outcome": outcome.value, "detail": detail}
-            logger.warning("a hand-off failed, so the prompt runs here", extra=fields)
+            log.warning("a hand-off failed, so the prompt runs here", extra=fields)
             self._thread.prefill_here(request)
         else:
             outcome = Outcome.RECEIVED

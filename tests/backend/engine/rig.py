@@ -144,4 +144,4 @@ class Rig:
 
     def assert_empty(self):
         assert self.engine.load == (0, 0, 0.0)
-        assert self.engine.cache.num_free_host_blocks == self.sizes.num_host_blocks
+        assert len(self.engine.cache._free_host_blocks) == self.sizes.num_host_blocks

@@ -65,7 +65,7 @@ class Pipeline(Rig):
             self.runner._device[target] = other.runner._device[source][:]
         other.engine.abort(leg)
         other.assert_empty()
-        self.engine.receive(request, SampledToken(other.tokens(leg)[0]))
+        self.engine.receive(request, SampledToken(other.tokens(leg)[0]), cached_there=0)
 
 
 prompts = st.lists(st.integers(0, FEW_TOKENS - 1), min_size=1, max_size=14)

@@ -5,10 +5,10 @@ import json
 import torch
 import transformers
 
+from backend.config import BackendConfig
 from backend.engine.step import Chunk, Draw, SamplingParams, StepPlan
-from backend.model.runner import load_runner
+from backend.model.startup import load_runner
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 97
 BLOCK_SIZE = 4
 TINY = {
@@ -49,13 +49,11 @@ def load(folder, **settings):
         "dtype": "float32",
         "block_size": BLOCK_SIZE,
         "num_blocks": 256,
-        "max_model_len": None,
-        "max_num_batched_tokens": 64,
         "max_num_seqs": 8,
         "swap_space_bytes": 1 << 20,
         "threads": 1,
     }
-    return load_runner(folder, **defaults | settings)
+    return load_runner(folder, BackendConfig(str(folder), **defaults | settings), step_tokens=64)
 
 
 def random_tokens(count, seed=0):

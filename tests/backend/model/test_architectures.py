@@ -7,7 +7,6 @@ from backend.model import linear
 from backend.model.checkpoint import resolve_checkpoint
 from tests.backend.model.support import (
     EVERY_LOGPROB,
-    SMOLLM,
     assert_same_distribution,
     edit_config,
     generate,
@@ -17,6 +16,7 @@ from tests.backend.model.support import (
     save_tiny_model,
     step,
 )
+from workbench.commands.up import DEFAULT_MODEL
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 7}
 MODELS = {
@@ -94,7 +94,7 @@ def test_a_torch_without_onednn_gives_the_same_answers(mixed_windows, monkeypatc
 
 
 def test_a_real_model_generates_the_same_tokens_alone_and_batched():
-    folder = resolve_checkpoint(SMOLLM)
+    folder = resolve_checkpoint(DEFAULT_MODEL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     texts = ["The three largest planets are", "def fibonacci(n):\n    '''The nth number of the series.'''\n"]

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from backend.engine.step import BlockMove, Chunk, Draw, SamplingParams
 from backend.model import runner as runner_module
 from backend.model.config import read_config
-from backend.model.kv_cache import KVCache
+from backend.model.kv_tensors import KVTensors
 from backend.model.transformer import Transformer
 from backend.model.weights import Weights
 from tests.backend.model.support import GREEDY, VOCAB_SIZE, random_tokens, step
@@ -69,7 +69,7 @@ def runner(mixed_windows, monkeypatch):
     monkeypatch.setattr(runner_module, "GPU_LOGITS", 2 * VOCAB_SIZE)
     config = read_config(mixed_windows[0])
     model = Transformer(config, Weights(mixed_windows[0], DEVICE, torch.bfloat16))
-    cache = KVCache(config, DEVICE, torch.bfloat16, block_size=4, num_blocks=32, num_host_blocks=2)
+    cache = KVTensors(config, DEVICE, torch.bfloat16, block_size=4, num_blocks=32, num_host_blocks=2)
     return runner_module.TorchRunner(model, cache, max_model_len=128)
 
 

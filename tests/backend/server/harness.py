@@ -1,6 +1,5 @@
 """The real HTTP server in the test's own event loop, over a runner whose steps the test can hold."""
 
-import asyncio
 import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -44,12 +43,6 @@ class Gate:
         if self.error:
             raise self.error
         return self._runner.execute(plan)
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 @dataclass

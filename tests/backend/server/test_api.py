@@ -8,9 +8,6 @@ from backend.server import schema
 from backend.server.loading import SIMULATED_REPLY_TOKENS
 from tests.backend.server.harness import running
 
-# The openai package frowns on /v1/completions, which vLLM's users still call.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -75,7 +72,7 @@ async def test_sampling_options_reach_the_runner(server):
     await server.post(COMPLETIONS, prompt="a", max_tokens=1, n=2, seed=-1, **options)
     expected = [(SamplingParams(**options), seed, 1) for seed in (2**64 - 1, 0)]
     assert [draw[:3] for draw in server.gate.last_draws] == expected
-    await server.post(COMPLETIONS, prompt="a", max_tokens=1, temperature=1e-40, top_k=-1)
+    await server.post(COMPLETIONS, prompt="a", max_tokens=1, temperature=0, top_k=-1)
     assert server.gate.last_draws[0].params == SamplingParams(temperature=0)
 
 

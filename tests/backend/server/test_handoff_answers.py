@@ -13,7 +13,8 @@ from backend.engine.step import Chunk, SamplingParams
 from backend.server.handoff import protocol
 from backend.server.loading import LoadedModel
 from tests.backend.model import support
-from tests.backend.server.harness import running, until
+from tests.backend.server.harness import running
+from tests.waiting import eventually
 
 MODES = [{"overlap": overlap, "speculative_tokens": count} for overlap in (False, True) for count in (0, 3)]
 PROMPT = support.random_tokens(11) * 3 + support.random_tokens(4, seed=1)
@@ -63,7 +64,7 @@ async def pods(folder, tokenizer=None, prefill_dtype="float32", **mode):
     ):
         decode.http.headers[protocol.PREFILLER_HEADER] = f"127.0.0.1:{prefill.port}"
         yield alone, prefill, decode
-        await until(lambda: prefill.service.load == decode.service.load == (0, 0, 0))
+        await eventually(lambda: prefill.service.load == decode.service.load == (0, 0, 0))
 
 
 async def answer(pod, stream=False, **options):

@@ -8,10 +8,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from backend.server.allow_list import AllowList
 from backend.server.handoff import prefill as prefill_side
 from backend.server.handoff import protocol
-from tests.backend.server.harness import running, until
+from backend.server.handoff.allow_list import AllowList
+from tests.backend.server.harness import running
 from tests.waiting import eventually
 
 BODY = {"prompt": list(range(100)), "max_tokens": 3}
@@ -62,7 +62,7 @@ async def offer(pod, **options):
 
 
 async def assert_empty(*servers):
-    await until(lambda: all(each.service.load == (0, 0, 0) for each in servers))
+    await eventually(lambda: all(each.service.load == (0, 0, 0) for each in servers))
     assert [await each.metric("handoffs_held") for each in servers] == [0] * len(servers)
 
 
@@ -216,10 +216,11 @@ async def test_a_silent_prefill_pod_is_given_up():
 
 async def test_a_full_decode_pod_waits_for_room_and_keeps_the_prefill():
     async with pods(num_blocks=10) as (prefill, decode):
+        attempts, reserve = [], decode.service.thread.reserve
+        decode.service.thread.reserve = lambda request: attempts.append(request) or reserve(request)
         occupant = await offer(decode, cache_salt="other")
         asking = asyncio.create_task(ask(decode, prefill))
-        await eventually(lambda: prefill.metric("handoffs_held"), 1)
-        await asyncio.sleep(0.5)
+        await eventually(lambda: len(attempts) > 1)
         (await decode.http.delete(occupant)).release()
         assert await asking == TEXT
         assert await decode.metric("handoffs_total", outcome="received") == 1
@@ -230,9 +231,7 @@ async def test_a_decode_pod_that_stays_full_queues_the_prompt(monkeypatch):
     async with pods(num_blocks=10) as (prefill, decode):
         occupant = await offer(decode, cache_salt="other")
         asking = asyncio.create_task(ask(decode, prefill))
-        async with asyncio.timeout(30):
-            while not await decode.metric("handoffs_total", outcome="no_room"):
-                await asyncio.sleep(0.02)
+        await eventually(lambda: decode.metric("handoffs_total", outcome="no_room"), 1)
         (await decode.http.delete(occupant)).release()
         assert await asking == TEXT
         await assert_empty(prefill, decode)
@@ -263,7 +262,7 @@ async def test_a_disconnect_during_the_prefill_frees_both_pods():
     async with pods() as (prefill, decode):
         prefill.gate.allow(0)
         asking = asyncio.create_task(ask(decode, prefill))
-        await until(lambda: prefill.gate.num_started)
+        await eventually(lambda: prefill.gate.num_started > 0)
         assert decode.service.load == (0, 1, 0)
         asking.cancel()
         await assert_empty(decode)

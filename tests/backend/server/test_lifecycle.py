@@ -11,10 +11,8 @@ import pytest
 
 from backend.server import bodies, service
 from backend.server.simulated_tokenizer import SimulatedTokenizer
-from tests.backend.server.harness import running, until
-
-# The openai package frowns on /v1/completions, which vLLM's users still call.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+from tests.backend.server.harness import running
+from tests.waiting import eventually
 
 COMPLETIONS = "/v1/completions"
 
@@ -43,9 +41,9 @@ async def test_during_a_long_step_probes_answer_arrivals_wait_and_a_full_queue_r
     async with running(num_blocks=100, max_num_queued_reqs=3) as server:
         server.gate.allow(0)
         first = start(server, prompt=[1] * 160)
-        await until(lambda: server.gate.num_started)
+        await eventually(lambda: server.gate.num_started > 0)
         later = [start(server), start(server, n=2)]
-        await until(lambda: server.service.load.num_waiting == 3)
+        await eventually(lambda: server.service.load.num_waiting == 3)
 
         assert await server.status("/health") == 200
         assert await server.metric("num_requests_running") == 1
@@ -64,7 +62,7 @@ async def test_queued_prompt_tokens_are_bounded(server, monkeypatch):
     monkeypatch.setattr(service, "MAX_OPEN_PROMPT_TOKENS", 100)
     server.gate.allow(0)
     first = start(server, prompt=[1] * 60)
-    await until(lambda: server.gate.num_started)
+    await eventually(lambda: server.gate.num_started > 0)
     assert (await start(server, prompt=[1] * 60))[0] == 429
     server.gate.allow()
     await first
@@ -79,16 +77,16 @@ async def test_a_disconnect_frees_everything_within_a_step(stage, stream):
         server.gate.allow(steps)
         if stage == "queued":
             ahead = start(server, max_tokens=1)
-            await until(lambda: server.gate.num_started)
+            await eventually(lambda: server.gate.num_started > 0)
         body = json.dumps({"prompt": [1] * 100, "max_tokens": 1000, "stream": stream})
         _, writer = await open_request(server, body.encode())
-        await until(lambda: server.gate.num_started > steps)
-        await until(lambda: server.service.load.num_waiting == (stage == "queued"))
+        await eventually(lambda: server.gate.num_started > steps)
+        await eventually(lambda: server.service.load.num_waiting == (stage == "queued"))
 
         writer.transport.abort()
-        await until(lambda: len(server.service._open) == (stage == "queued"))
+        await eventually(lambda: len(server.service._open) == (stage == "queued"))
         server.gate.allow(1)
-        await until(lambda: server.service.load == (0, 0, 0))
+        await eventually(lambda: server.service.load == (0, 0, 0))
         assert server.gate.num_started == steps + 1
         assert await server.metric("request_success_total", finished_reason="abort") == 1
         if stage == "queued":
@@ -99,7 +97,7 @@ async def test_a_dead_engine_fails_its_requests_and_its_health(server):
     server.gate.allow(0)
     whole = start(server)
     stream = await server.client.completions.create(model="sim", prompt="b", stream=True)
-    await until(lambda: sum(server.service.load[:2]) == 2)
+    await eventually(lambda: sum(server.service.load[:2]) == 2)
     server.gate.error = RuntimeError("out of order")
     server.gate.allow()
     assert (await whole)[0] == 500
@@ -112,7 +110,7 @@ async def test_a_dead_engine_fails_its_requests_and_its_health(server):
 async def test_draining_finishes_what_it_has_and_refuses_the_rest(server):
     server.gate.allow(0)
     inside = start(server)
-    await until(lambda: server.gate.num_started)
+    await eventually(lambda: server.gate.num_started > 0)
     draining = asyncio.create_task(server.service.drain())
     assert await server.status("/health") == 503
     assert (await start(server))[0] == 503
@@ -126,7 +124,7 @@ async def test_draining_gives_up_at_its_timeout():
     async with running(drain_timeout_s=0) as server:
         server.gate.allow(0)
         stuck = start(server)
-        await until(lambda: server.gate.num_started)
+        await eventually(lambda: server.gate.num_started > 0)
         await server.service.drain()
         assert (await stuck)[0] == 503
 
@@ -151,17 +149,15 @@ async def test_a_body_of_undeclared_length_is_bounded_too(server, monkeypatch):
 
 
 async def test_uploads_share_one_allowance_and_give_it_back(server, monkeypatch):
-    async def becomes(status):
-        async with asyncio.timeout(30):
-            while (await start(server, prompt="a" * 200, max_tokens=1))[0] != status:
-                pass
+    async def status():
+        return (await start(server, prompt="a" * 200, max_tokens=1))[0]
 
     monkeypatch.setattr(bodies, "MAX_BUFFERED_BYTES", 1000)
     _, stalled = await open_request(server, b" " * 900, missing_bytes=1)
     await stalled.drain()
-    await becomes(429)
+    await eventually(status, 429)
     stalled.transport.abort()
-    await becomes(200)
+    await eventually(status, 200)
 
 
 async def test_a_stalled_upload_times_out(server, monkeypatch):

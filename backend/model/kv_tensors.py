@@ -14,7 +14,7 @@ def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
     return config.num_layers * 2 * config.num_kv_heads * config.head_dim * dtype.itemsize
 
 
-class KVCache:
+class KVTensors:
     """A token's slot is `block id * block_size + offset`, and holds its key heads, then its value heads.
 
     Nothing is initialised, so that an unused page takes no memory. Attention must therefore read only
