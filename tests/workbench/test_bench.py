@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 
+from tests.workbench.signals import heed_ctrl_c
 from workbench import stack
 from workbench.bench.caps import capped
 from workbench.bench.run import Run
@@ -152,7 +153,7 @@ def test_ctrl_c_reports_what_finished(pod, trace):
     before = finished()
     rows = trace((0, 10, 2), (500, 10, 2), (600_000, 10, 2))
     arguments = stack.tokenway_command("bench", pod, rows, "--api-key=key", "--json")
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c) as process:
         try:
             while finished() < before + 2 and process.poll() is None:
                 time.sleep(0.02)

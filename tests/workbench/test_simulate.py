@@ -8,6 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from tests.workbench.signals import heed_ctrl_c
 from workbench.commands.simulate import command
 from workbench.report import Percentiles, summarise
 from workbench.results import Result
@@ -112,12 +113,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_ends_quietly(jobs):
     arguments = tokenway_command("simulate", "--capacity", "--jobs", jobs)
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     with subprocess.Popen(
-        arguments,
-        stderr=theirs,
-        env=environment,
-        start_new_session=True,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        arguments, stderr=theirs, env=environment, start_new_session=True, preexec_fn=heed_ctrl_c
     ) as process:
         shown = b""
         while shown.count(b"requests replayed") < 3:
