@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from workbench.commands import up
 from workbench.options import ByteSize, Duration
 from workbench.processes import free_port
 from workbench.stack import tokenway_command
@@ -63,6 +64,13 @@ def test_up_reports_a_taken_port_and_a_missing_model(taken_port, tmp_path):
     assert f"{taken_port}: Address already in use" in failure_of("up", "--port", taken_port)
     assert "twice" in failure_of("up", "--port", port := free_port(), "--metrics-port", port)
     assert str(tmp_path / "gone") in failure_of("up", "--port", free_port(), "--model", tmp_path / "gone")
+
+
+def test_real_pods_share_the_containers_cpu_quota_and_not_the_hosts_cores(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("backend.model.host._numbers", lambda path: [400_000, 100_000])
+    monkeypatch.setattr("backend.model.checkpoint.resolve_checkpoint", lambda model: None)
+    assert up._prepare_real_pods("model", pods=2)[:2] == ["--threads", 2]
 
 
 def test_flags_are_read_from_the_environment_but_not_from_a_service_link(taken_port, tmp_path):

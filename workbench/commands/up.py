@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import shlex
 import signal
 import socket
@@ -14,6 +13,7 @@ import click
 
 from backend.config import SIMULATED_MODEL_NAME
 from backend.errors import StartupError
+from backend.model.host import usable_cpus
 from picker.pool.address import format_address
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from workbench import stack
@@ -109,8 +109,7 @@ def _prepare_real_pods(model: str, pods: int) -> list[object]:
     from backend.model.checkpoint import resolve_checkpoint
 
     resolve_checkpoint(model)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return ["--threads", max(1, cores // pods), "--gpu-memory-utilization", 0.8 / pods]
+    return ["--threads", max(1, usable_cpus() // pods), "--gpu-memory-utilization", 0.8 / pods]
 
 
 def _list_endpoints(folder: Path, pods: list[str], prefillers: list[str]) -> str:
