@@ -13,6 +13,7 @@ from workbench.report import summarise
 from workbench.simulator.capacity import Run, find_capacity
 from workbench.simulator.pod import PodSpec
 from workbench.simulator.replay import DEFAULT_SETUP, replay
+from workbench.workloads.errors import WorkloadError
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import at_rate, with_non_streaming
 from workbench.workloads.traces import load_workload
@@ -119,7 +120,11 @@ def main(
     with ProcessPoolExecutor(jobs) as pool:
         futures = [pool.submit(measure, name, traces, first_seed, rivals) for name in names or WORKLOADS]
         for future in futures:
-            print(json.dumps(future.result()), flush=True)
+            try:
+                click.echo(json.dumps(future.result()))
+            except WorkloadError as error:
+                pool.shutdown(cancel_futures=True)
+                raise click.ClickException(str(error)) from None
     if plot:
         plot_rows([future.result() for future in futures], plot)
 

@@ -87,6 +87,7 @@ def test_a_failure_while_loading_is_one_line():
         (["--simulated", "--simulated-speed", "nan"], "--simulated-speed"),
         (["--simulated", "--block-size", "0"], "--block-size"),
         (["--simulated", "--api-key", ""], "--api-key"),
+        (["--simulated", "--prefill-allow", "127.0.0.1,localhost"], "'localhost' is not an IP address"),
     ],
 )
 def test_a_bad_flag_is_named(flags, cause, monkeypatch):
@@ -121,3 +122,7 @@ def test_vllms_key_variable_still_guards_the_server(config_of, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "inherited")
     assert config_of("m").api_key == "inherited"
     assert config_of("m", "--api-key", "given").api_key == "given"
+
+
+def test_an_empty_events_endpoint_turns_events_off(config_of):
+    assert config_of("m", "--kv-events-endpoint=").kv_events_endpoint is None

@@ -8,6 +8,7 @@ import click
 
 from backend.config import SIMULATED_MODEL_NAME, BackendConfig
 from backend.errors import StartupError
+from backend.server.handoff.allow_list import AllowList
 from workbench.logs import log_options
 from workbench.options import PORT, ByteSize, Duration, host_option, option, switch
 
@@ -30,6 +31,15 @@ class _Number(click.FloatRange):
         if not math.isfinite(number):
             self.fail(f"{value!r} is not a finite number", param, ctx)
         return number
+
+
+def _split_allow_list(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, ...]:
+    entries = tuple(text.replace(",", " ").split())
+    try:
+        AllowList(entries)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    return entries
 
 
 def _respell(argument: str) -> str:
@@ -119,7 +129,11 @@ class _Command(click.Command):
     help="Guess up to this many tokens a step by n-gram lookup.",
 )
 @option(
-    "--prefill-allow", metavar="IP,IP:PORT,CIDR", default="", help="The prefill pods that may be contacted."
+    "--prefill-allow",
+    metavar="IP,IP:PORT,CIDR",
+    default="",
+    callback=_split_allow_list,
+    help="The prefill pods that may be contacted.",
 )
 @option(
     "--handoff-ttl",
@@ -147,7 +161,6 @@ def command(
     names: tuple[str, ...],
     swap_space: float,
     scheduler: str,
-    prefill_allow: str,
     **settings: Any,
 ) -> None:
     """Serve a model behind the OpenAI API, with continuous batching."""
@@ -155,6 +168,7 @@ def command(
         raise click.UsageError("give --model, or --simulated to run without one")
     if settings["api_key"] == "":
         raise click.UsageError("--api-key is empty")
+    settings["kv_events_endpoint"] = settings["kv_events_endpoint"] or None  # as a template leaves it
     if settings["kv_replay_endpoint"] and not settings["kv_events_endpoint"]:
         raise click.UsageError("--kv-replay-endpoint needs --kv-events-endpoint")
     # A deployment made for vLLM must not lose its protection in silence.
@@ -165,7 +179,6 @@ def command(
         served_model_names=tuple(dict.fromkeys(filter(None, split_names))),
         swap_space_bytes=int(swap_space * 2**30),
         overlap=scheduler == "overlap",
-        prefill_allow=tuple(prefill_allow.replace(",", " ").split()),
         **settings,
     )
     if config.simulated:
