@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import NoReturn
 
 import click
 
@@ -39,7 +40,7 @@ def tokenway() -> None:
     """Route LLM requests by tokens in flight. Every flag also reads TOKENWAY_<FLAG>."""
 
 
-def _fail(message: str, status: int) -> None:
+def _fail(message: str, status: int) -> NoReturn:
     click.echo(f"tokenway: {' '.join(message.split())}", err=True)
     sys.exit(status)
 

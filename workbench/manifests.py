@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path, PurePosixPath
 
+from workbench import ports
 from workbench.envoy_config import Address, Gateway, Management, certificate_source, envoy_config
 
 # Everything is on here; the chart takes out what its values do not ask for.
 SIDECAR = Gateway(
     host="0.0.0.0",
-    port=8080,
-    picker_port=9002,
+    port=ports.GATEWAY,
+    picker_port=ports.EXT_PROC,
     picker_tls=False,  # the hop never leaves the pod
     certificate_source=PurePosixPath("/etc/tokenway/envoy/certificate.yaml"),
     api_keys_file=PurePosixPath("/etc/tokenway/api-keys/keys"),

@@ -1,5 +1,6 @@
 """Flags as Kubernetes users expect them: Go-style booleans and durations, sizes, and TOKENWAY_* variables."""
 
+import math
 import re
 import socket
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PORT = click.IntRange(1, 65535)
+_SECONDS_OF_UNIT = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "us": 1e-6}
 
 
 class _EnvironmentOption(click.Option):
@@ -36,6 +38,8 @@ def switch(
 
 
 def stacked(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator for several flags, which --help lists in this order."""
+
     def apply(command: Command) -> Command:
         for each in reversed(options):
             command = each(command)
@@ -44,12 +48,23 @@ def stacked(*options: Callable[[Command], Command]) -> Callable[[Command], Comma
     return apply
 
 
+class Number(click.FloatRange):
+    """A range that refuses infinity, and NaN, which passes every comparison."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value!r} is not a finite number", param, ctx)
+        return number
+
+
 class Duration(click.ParamType[float]):
     """Go's spelling (50ms, 1h30m), or a bare number of seconds. Converts to seconds."""
 
     name = "duration"
     _PART = re.compile(r"(\d+\.?\d*|\.\d+)(ms|us|s|m|h|$)")
-    _SECONDS = (("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("", 1.0), ("m", 60.0), ("h", 3600.0))
 
     def __init__(self, *, allow_zero: bool = False) -> None:
         self._allow_zero = allow_zero
@@ -59,7 +74,7 @@ class Duration(click.ParamType[float]):
         parts = self._PART.findall(text)
         if not parts or "".join(map("".join, parts)) != text or (len(parts) > 1 and not parts[-1][1]):
             self.fail(f"{value!r} is not a duration such as 250ms, 30s or 5m", param, ctx)
-        seconds = sum(float(number) * dict(self._SECONDS)[unit] for number, unit in parts)
+        seconds = sum(float(number) * _SECONDS_OF_UNIT[unit or "s"] for number, unit in parts)
         if seconds == 0 and not self._allow_zero:
             self.fail("must be longer than zero", param, ctx)
         return seconds
@@ -80,6 +95,22 @@ class ByteSize(click.ParamType[int]):
         if size == 0:
             self.fail("must be at least one byte", param, ctx)
         return size
+
+
+def as_duration(seconds: float) -> str:
+    """A default as --help shows it: in the largest unit that makes it whole."""
+    for unit, size in _SECONDS_OF_UNIT.items():
+        if seconds >= size and (seconds / size).is_integer():
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:f}s"
+
+
+def as_size(size_bytes: int) -> str:
+    """Likewise for a size."""
+    for unit, size in (("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10)):
+        if size_bytes % size == 0:
+            return f"{size_bytes // size}{unit}"
+    return str(size_bytes)
 
 
 def _check_host(ctx: click.Context, param: click.Parameter, host: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
-from workbench.results import TPOT_TARGET_SECONDS, Result
+from workbench.results import ON_TARGET_SHARE, TPOT_TARGET_SECONDS, Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,8 +40,7 @@ def plot_capacities(capacities: "Mapping[str, Capacity]", path: Path, *, title: 
         shares = [100 * point.on_target_share for point in capacity.curve]
         label = f"{name}: {capacity.label}"
         axes.plot(rates, shares, _line(index), marker="o", markersize=4, label=label)
-    for share in {capacity.share for capacity in capacities.values()}:
-        axes.axhline(100 * share, color="grey", linestyle=":")
+    axes.axhline(100 * ON_TARGET_SHARE, color="grey", linestyle=":")
     axes.set(xlabel="Requests a second", ylabel="Requests on target, %")
     _save(figure, path)
 

@@ -70,13 +70,15 @@ def as_json(
     simulated: bool,
     settings: Mapping[str, Any],
     capacities: "Mapping[str, Capacity] | None" = None,
+    **sections: object,
 ) -> str:
+    """`sections` are what only one command reports."""
     results = {name: asdict(summary) for name, summary in summaries.items()}
     for name, capacity in (capacities or {}).items():
         curve = [point._asdict() for point in capacity.curve]
         results[name]["capacity"] = {"rate": capacity.rate, "outcome": capacity.outcome, "curve": curve}
     report = {"version": JSON_VERSION, "simulated": simulated, "settings": settings, "results": results}
-    return json.dumps(report, indent=2)
+    return json.dumps(report | sections, indent=2)
 
 
 def print_table(

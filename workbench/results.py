@@ -6,6 +6,7 @@ from backend.model.simulated import SimulatedPod, StepTiming
 
 TTFT_ALLOWANCE_SECONDS = 1.0
 TPOT_TARGET_SECONDS = 0.05
+ON_TARGET_SHARE = 0.9  # of requests, at a pool's capacity
 _FULL_SPEED, _STEP_TOKENS = StepTiming(), SimulatedPod().max_num_batched_tokens
 
 

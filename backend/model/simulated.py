@@ -27,7 +27,7 @@ class SimulatedPod:
     """The sizes of an 8B model on an H100."""
 
     kv_tokens: int = 430_000
-    kv_bytes_per_token: int = 128 * 1024
+    kv_bytes_per_token: int = 128 * 1024  # 32 layers of 8 keys and 8 values, each 128 numbers of 16 bits
     max_num_batched_tokens: int = 8192
     max_model_len: int = 262_144
 

@@ -16,11 +16,10 @@ def steady(count, prompt_tokens=8000):
 @pytest.mark.parametrize("steepness", [1, 4, 40, 400])
 def test_the_search_finds_a_known_crossing_in_few_steps(guess, steepness):
     def measure(rate, may_give_up):
-        return Point(
-            rate, 1 - 0.1 * min(2.0, rate / 10) ** steepness if rate < 10 * 9 ** (1 / steepness) else 0.1
-        ), [rate]
+        saturated = rate >= 10 * 9 ** (1 / steepness)
+        return Point(rate, 0.1 if saturated else 1 - 0.1 * min(2.0, rate / 10) ** steepness), [rate]
 
-    capacity = search(measure, guess, (0.1, 1000), 0.9, 0.005)
+    capacity = search(measure, guess, (0.1, 1000), tolerance=0.005)
     assert (capacity.outcome, capacity.rate) == (Outcome.FOUND, pytest.approx(10, rel=0.007))
     assert len(capacity.curve) <= (4 if guess in (9.9, 10) and steepness < 100 else 14)
     assert capacity.results == [max(point.rate for point in capacity.curve if point.on_target_share >= 0.9)]

@@ -12,8 +12,6 @@ SIMULATE = ("simulate", "--requests", "40", "--pods", "2", "--json")
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Simulating in this process would otherwise silence the picker's log for later tests.
-    monkeypatch.setattr("workbench.simulator.experiment._quieten_picker", lambda: None)
     (tmp_path / "good.yaml").write_bytes(document("queue-scorer", featureGates=["dataLayer"]))
     (tmp_path / "own.yaml").write_bytes(document("tokenway-scorer"))
     (tmp_path / "bad.yaml").write_bytes(document("queue-scoer"))
@@ -38,8 +36,7 @@ def test_a_refused_file_gives_status_1(run, command, file, cause):
 def test_simulate_compares_files_with_the_default_policy(run):
     result = run(*SIMULATE, "--config-file", "good.yaml", "--config-file", "own.yaml", "--jobs", "2")
     assert result.exit_code == 0 and "one scraper" in result.stderr
-    json.loads(result.stdout)
-    assert all(f'"{name}"' in result.stdout for name in ("tokenway", "good.yaml", "own.yaml"))
+    assert list(json.loads(result.stdout)["results"]) == ["tokenway", "good.yaml", "own.yaml"]
 
 
 def test_simulate_explains_a_filter_that_keeps_no_pod(run):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workbench.commands import up
-from workbench.options import ByteSize, Duration
+from workbench.options import ByteSize, Duration, as_duration, as_size
 from workbench.processes import free_port
 from workbench.stack import tokenway_command
 
@@ -103,6 +103,11 @@ def test_durations(text, seconds):
 @pytest.mark.parametrize(("text", "size"), [("64Mi", 2**26), ("64MiB", 2**26), ("1G", 10**9), ("512", 512)])
 def test_sizes(text, size):
     assert ByteSize().convert(text, None, None) == size
+
+
+def test_defaults_are_shown_as_they_would_be_typed():
+    assert [as_duration(each) for each in (3600, 300, 90, 0.2)] == ["1h", "5m", "90s", "200ms"]
+    assert [as_size(each) for each in (2**30, 64 * 2**20, 1000)] == ["1Gi", "64Mi", "1000"]
 
 
 @given(st.text("0123456789.hmsukMiGB- \n", max_size=8))

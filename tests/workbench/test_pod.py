@@ -174,7 +174,7 @@ def small_workloads(draw):
 @given(small_workloads(), st.integers(100, 250), st.integers(2, 64), st.integers(1, 12))
 def test_memory_is_conserved_and_every_request_finishes(requests, kv_tokens, step_tokens, max_sequences):
     def check(pod):
-        report, cache = pod.report(), pod._cache
+        report, cache = pod.report(), pod.cache
         assert 0 <= report.kv_usage <= 1
         assert report.running <= max_sequences
         assert cache._idle_tokens == sum(cache._idle.values()) <= cache.free_tokens

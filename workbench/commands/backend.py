@@ -1,6 +1,5 @@
 """tokenway backend"""
 
-import math
 import os
 from typing import Any
 
@@ -10,7 +9,7 @@ from backend.config import SIMULATED_MODEL_NAME, BackendConfig
 from backend.errors import StartupError
 from backend.server.handoff.allow_list import AllowList
 from workbench.logs import log_options
-from workbench.options import PORT, ByteSize, Duration, host_option, option, switch
+from workbench.options import PORT, ByteSize, Duration, Number, as_duration, host_option, option, switch
 
 _DEFAULT = BackendConfig(model="")
 _COUNT = click.IntRange(min=1)
@@ -23,14 +22,6 @@ _ALWAYS_ON = (
     "--enable-prompt-tokens-details",
     "--no-enable-log-requests",
 )
-
-
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value!r} is not a finite number", param, ctx)
-        return number
 
 
 def _split_allow_list(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, ...]:
@@ -72,7 +63,7 @@ class _Command(click.Command):
 @switch("--simulated", help="Run a timing model of an 8B model on an H100 in place of torch.")
 @option(
     "--simulated-speed",
-    type=_Number(min=0.001),
+    type=Number(min=0.001),
     default=_DEFAULT.simulated_speed,
     help="Speed of the simulated pod; 0.5 is half.",
 )
@@ -84,13 +75,13 @@ class _Command(click.Command):
 @option("--kv-cache-memory-bytes", "kv_cache_bytes", type=ByteSize(), help="Size of the KV cache, as in 2Gi.")
 @option(
     "--gpu-memory-utilization",
-    type=_Number(0, 1, min_open=True),
+    type=Number(0, 1, min_open=True),
     default=_DEFAULT.gpu_memory_utilization,
     help="Share of GPU memory to use, when the cache's size is not given.",
 )
 @option(
     "--swap-space",
-    type=_Number(0, 4096),
+    type=Number(0, 4096),
     default=_DEFAULT.swap_space_bytes / 2**30,
     help="GiB of host memory for preempted requests; without it they are recomputed.",
 )
@@ -113,7 +104,7 @@ class _Command(click.Command):
     "--drain-timeout",
     "drain_timeout_s",
     type=Duration(allow_zero=True),
-    default=f"{_DEFAULT.drain_timeout_s:g}s",
+    default=as_duration(_DEFAULT.drain_timeout_s),
     help="How long requests in flight get to finish after SIGTERM.",
 )
 @option(
@@ -139,14 +130,14 @@ class _Command(click.Command):
     "--handoff-ttl",
     "handoff_ttl_s",
     type=Duration(),
-    default=f"{_DEFAULT.handoff_ttl_s:g}s",
+    default=as_duration(_DEFAULT.handoff_ttl_s),
     help="How long a prefill pod keeps unclaimed blocks.",
 )
 @option(
     "--handoff-timeout",
     "handoff_timeout_s",
     type=Duration(),
-    default=f"{_DEFAULT.handoff_timeout_s:g}s",
+    default=as_duration(_DEFAULT.handoff_timeout_s),
     help="How long a decode pod waits before it prefills for itself.",
 )
 @option(

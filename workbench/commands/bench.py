@@ -1,6 +1,5 @@
 """tokenway bench"""
 
-import json
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ import click
 from workbench.bench.caps import capped
 from workbench.bench.target import PATH_OF_API, BenchError, Target, base_url
 from workbench.commands.workload_options import DEFAULT_WORKLOAD, WorkloadOptions, workload_options
-from workbench.options import Duration, option, switch
+from workbench.options import Duration, as_duration, option, switch
 from workbench.processes import allow_many_connections
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import TraceRequest, mean_rate
@@ -17,8 +16,9 @@ from workbench.workloads.request import TraceRequest, mean_rate
 if TYPE_CHECKING:
     from workbench.bench.run import Run
 
+_DEFAULT = Target(base_url="")
 _FIRST_LOOK_REQUESTS = 100
-_NAME = "measured"
+_ROW_NAME = "measured"
 
 
 @click.command("bench")
@@ -30,9 +30,14 @@ _NAME = "measured"
 )
 @workload_options
 @option("--model", show_default="the first in /v1/models", help="The model to ask for.")
-@option("--api", type=click.Choice(list(PATH_OF_API)), default="completions", help="Which route to call.")
+@option("--api", type=click.Choice(list(PATH_OF_API)), default=_DEFAULT.api, help="Which route to call.")
 @option("--api-key", help="Sent as a bearer token.")
-@option("--timeout", type=Duration(), default="10m", help="A request that takes longer fails.")
+@option(
+    "--timeout",
+    type=Duration(),
+    default=as_duration(_DEFAULT.timeout_seconds),
+    help="A request that takes longer fails.",
+)
 @option("--max-prompt-tokens", type=click.IntRange(1), help="Cut longer prompts, for a small model.")
 @option("--max-output-tokens", type=click.IntRange(1), help="Cut longer replies.")
 @switch("--hide-lengths", help="Send no max_tokens, so that a router cannot see it. Simulated pods only.")
@@ -55,10 +60,8 @@ def command(
     from workbench.bench.progress import progress_bar
 
     if trace is None:
-        trace, workload = (
-            DEFAULT_WORKLOAD,
-            replace(workload, requests=workload.requests or _FIRST_LOOK_REQUESTS),
-        )
+        trace = DEFAULT_WORKLOAD
+        workload = replace(workload, requests=workload.requests or _FIRST_LOOK_REQUESTS)
     allow_many_connections()
     try:
         target = Target(base_url(url), model, api, api_key, timeout, hide_lengths)
@@ -89,7 +92,7 @@ def _report(
 ) -> None:
     from workbench import plot, report
 
-    summaries, rate = {_NAME: report.summarise(run.results)}, mean_rate(requests)
+    summaries, rate = {_ROW_NAME: report.summarise(run.results)}, mean_rate(requests)
     pace = f"at {rate:.3g} req/s" if rate else "at once"
     title = f"{run.model} on {target.base_url}: {run.planned:,} requests {pace}"
     if workload.as_json:
@@ -103,11 +106,10 @@ def _report(
             "non_streaming": workload.non_streaming,
             "hide_lengths": target.hide_lengths,
         }
-        shared = json.loads(report.as_json(summaries, simulated=False, settings=settings))
-        click.echo(json.dumps(shared | {"run": run.facts()}, indent=2))
+        click.echo(report.as_json(summaries, simulated=False, settings=settings, run=run.facts()))
     else:
         report.print_table(summaries, simulated=False, title=title)
     for warning in run.warnings():
         click.echo(f"tokenway: {warning}", err=True)
     if workload.plot:
-        plot.plot_latencies({_NAME: run.results}, workload.plot, title=title)
+        plot.plot_latencies({_ROW_NAME: run.results}, workload.plot, title=title)

@@ -17,6 +17,7 @@ from picker.load.ledger import LeaseLimits
 from picker.pool.health import EjectionRules
 from picker.routing.config.loader import ConfigError, PickerConfig, load_config, read_config
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from picker.routing.policy import DEFAULT_SCRAPE_INTERVAL_SECONDS
 from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS
 from picker.service import Picker
 from picker.settings import (
@@ -27,19 +28,23 @@ from picker.settings import (
     StateSettings,
     Surroundings,
 )
-from workbench.commands.picker_discovery import discovery_options, finds_pods_in_cluster, surroundings_from
+from workbench import ports
+from workbench.commands.picker_discovery import (
+    discovery_options,
+    finds_pods_in_cluster,
+    pool_namespace,
+    surroundings_from,
+)
 from workbench.commands.picker_insight import insight_options, insight_settings
 from workbench.commands.picker_queue import queue_options, queue_settings
 from workbench.commands.picker_upstream import apply_upstream_flags, pod_metrics_overrides, upstream_options
 from workbench.logs import log_options
-from workbench.options import PORT, ByteSize, Duration, host_option, option, switch
+from workbench.options import PORT, ByteSize, Duration, as_duration, as_size, host_option, option, switch
 
 log = logging.getLogger(__name__)
 
 _PATH = click.Path(path_type=Path)
-_BODY_LIMIT, _BUFFER_LIMIT = (
-    f"{size >> 20}Mi" for size in (DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_BUFFERED_BYTES)
-)
+_LEASES, _EJECTION = LeaseLimits(), EjectionRules()
 _CLUSTER_DRAIN_DELAY_SECONDS = 5.0
 _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 
@@ -47,9 +52,9 @@ _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 @click.command("picker")
 @discovery_options
 @host_option
-@option("--grpc-port", type=PORT, default=9002, help="The ext-proc port.")
-@option("--grpc-health-port", type=PORT, default=9003, help="gRPC health, without TLS.")
-@option("--metrics-port", type=PORT, default=9090, help="Prometheus metrics.")
+@option("--grpc-port", type=PORT, default=ports.EXT_PROC, help="The ext-proc port.")
+@option("--grpc-health-port", type=PORT, default=ports.HEALTH, help="gRPC health, without TLS.")
+@option("--metrics-port", type=PORT, default=ports.METRICS, help="Prometheus metrics.")
 @option("--transport", type=click.Choice(TRANSPORTS), default=TRANSPORTS[0], help="The gRPC server.")
 @switch("--secure-serving", default=True, help="TLS on the ext-proc port.")
 @option("--cert-path", type=_PATH, help="A folder with tls.crt and tls.key.  [default: self-signed]")
@@ -77,24 +82,43 @@ _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 @option(
     "--eject-after-failures",
     type=click.IntRange(0),
-    default=EjectionRules().failures,
+    default=_EJECTION.failures,
     help="In a row; 0 never ejects.",
 )
 @option(
     "--eject-after-silence",
     type=Duration(),
-    default=f"{EjectionRules().silence_seconds:g}s",
+    default=as_duration(_EJECTION.silence_seconds),
     help="Of a pod that has work, beyond what that should take.",
 )
-@option("--request-ttl", type=Duration(), default="5m", help="Load with no sign of life is taken off.")
-@option("--request-max-age", type=Duration(), default="1h", help="Any load this old is taken off.")
-@option("--refresh-metrics-interval", type=Duration(), help="Between scrapes of a pod.  [default: 200ms]")
+@option(
+    "--request-ttl",
+    type=Duration(),
+    default=as_duration(_LEASES.ttl_seconds),
+    help="Load with no sign of life is taken off.",
+)
+@option(
+    "--request-max-age",
+    type=Duration(),
+    default=as_duration(_LEASES.max_age_seconds),
+    help="Any load this old is taken off.",
+)
+@option(
+    "--refresh-metrics-interval",
+    type=Duration(),
+    help=f"Between scrapes of a pod.  [default: {as_duration(DEFAULT_SCRAPE_INTERVAL_SECONDS)}]",
+)
 @option("--metrics-staleness-threshold", type=Duration(), default="2s", help="Older scrapes are ignored.")
 @option("--model-server-api-key", help="Sent to pods that guard /v1/models or /metrics.")
 @option("--state-url", metavar="redis://H:P", help="A Valkey or Redis through which replicas share state.")
 @option("--state-prefix", help="Of its keys.  [default: tokenway:NAMESPACE:POOL]")
-@option("--max-body-size", type=ByteSize(), default=_BODY_LIMIT, help="Of one request.")
-@option("--max-buffered-size", type=ByteSize(), default=_BUFFER_LIMIT, help="Of all bodies held at once.")
+@option("--max-body-size", type=ByteSize(), default=as_size(DEFAULT_MAX_BODY_BYTES), help="Of one request.")
+@option(
+    "--max-buffered-size",
+    type=ByteSize(),
+    default=as_size(DEFAULT_MAX_BUFFERED_BYTES),
+    help="Of all bodies held at once.",
+)
 @option("--drain-timeout", type=Duration(allow_zero=True), default="2m", help="From SIGTERM to exit.")
 @option(
     "--drain-delay",
@@ -158,18 +182,16 @@ def _state(flags: dict[str, Any], surroundings: Surroundings) -> StateSettings |
         return None
     if not url.startswith(_STATE_SCHEMES):
         raise click.UsageError(f"--state-url must start with one of {', '.join(_STATE_SCHEMES)}")
-    return StateSettings(
-        url, flags["state_prefix"] or f"tokenway:{_namespace(flags)}:{surroundings.pool_name}"
-    )
+    prefix = flags["state_prefix"] or f"tokenway:{_state_namespace(flags)}:{surroundings.pool_name}"
+    return StateSettings(url, prefix)
 
 
-def _namespace(flags: dict[str, Any]) -> str:
-    namespace = flags["pool_namespace"] or os.environ.get("NAMESPACE")
-    if not namespace and finds_pods_in_cluster(flags):
-        from picker.cluster.client import connect
+def _state_namespace(flags: dict[str, Any]) -> str:
+    if not finds_pods_in_cluster(flags):
+        return pool_namespace(flags, own=None)
+    from picker.cluster.client import connect
 
-        namespace = connect().namespace
-    return namespace or "default"
+    return pool_namespace(flags, own=connect().namespace)
 
 
 def _listeners(flags: dict[str, Any]) -> ListenSettings:

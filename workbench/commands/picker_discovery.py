@@ -41,6 +41,11 @@ def finds_pods_in_cluster(flags: dict[str, Any]) -> bool:
     return bool(flags["pool_name"] or flags["endpoint_selector"])
 
 
+def pool_namespace(flags: dict[str, Any], own: str | None) -> str:
+    """`own` is the namespace that the picker's credentials name."""
+    return flags["pool_namespace"] or os.environ.get("NAMESPACE") or own or "default"
+
+
 def surroundings_from(flags: dict[str, Any]) -> Surroundings:
     """Raises UsageError or StartupError."""
     if sum(bool(flags[source]) for source in _SOURCES) != 1:
@@ -75,7 +80,7 @@ def _in_cluster(flags: dict[str, Any], discovery: Discovery | None, *, guarded: 
     if flags["kubeconfig"]:
         os.environ["KUBECONFIG"] = flags["kubeconfig"]
     cluster, catalog, name = connect(), Catalog(), _pool_name(flags)
-    namespace = flags["pool_namespace"] or os.environ.get("NAMESPACE") or cluster.namespace or "default"
+    namespace = pool_namespace(flags, own=cluster.namespace)
     common = {"namespace": namespace, "resync_seconds": flags["resync_interval"]}
     if selection:
         discovery = SelectorDiscovery(cluster, selector=selection[0], ports=selection[1], **common)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from picker.status.insight import DEFAULT_RECORD_MAX_BYTES, InsightSettings
-from workbench.options import ByteSize, option, stacked, switch
+from workbench.options import ByteSize, as_size, option, stacked, switch
 
 insight_options: Callable[[Callable[..., None]], Callable[..., None]] = stacked(
     option(
@@ -18,7 +18,7 @@ insight_options: Callable[[Callable[..., None]], Callable[..., None]] = stacked(
     option(
         "--record-max-size",
         type=ByteSize(),
-        default=f"{DEFAULT_RECORD_MAX_BYTES >> 30}Gi",
+        default=as_size(DEFAULT_RECORD_MAX_BYTES),
         help="Then the recording stops.",
     ),
     switch("--tracing", help="Export OpenTelemetry spans, as the OTEL_* variables say."),

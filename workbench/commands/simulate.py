@@ -11,8 +11,8 @@ import click
 
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS
-from workbench.commands.workload_options import DEFAULT_WORKLOAD, Number, WorkloadOptions, workload_options
-from workbench.options import option, switch
+from workbench.commands.workload_options import DEFAULT_WORKLOAD, WorkloadOptions, workload_options
+from workbench.options import Number, option, switch
 from workbench.simulator.capacity import Run, estimate_capacity
 from workbench.simulator.pod import PodSpec
 from workbench.simulator.replay import PickerSetup
@@ -122,14 +122,11 @@ def command(
     specs = _specs(pods, pod_speeds, pod_kv_tokens, step_noise)
     specs += [replace(specs[index % pods], prefill_only=True) for index in range(prefill_pods)]
     configs = _configs(config_files)
-    runs = [
-        Run(with_high_priority(requests, high_priority, seed), seed)
-        for requests, seed in _runs(trace, workload, seeds, specs)
-    ]
+    runs = _runs(trace, workload, seeds, specs, high_priority)
     names = _policy_names([name for group in policies for name in group], list(configs))
     experiment = Experiment(runs, specs, capacity, configs, PickerSetup(split_min_tokens, kv_events))
-    replays = None if capacity else len(names) * sum(len(run.requests) for run in runs)
-    with _progress_bar(replays, len(names)) as on_progress:
+    to_replay = None if capacity else len(names) * sum(len(run.requests) for run in runs)
+    with _progress_bar(to_replay, len(names)) as on_progress:
         try:
             findings = compare(experiment, names, jobs, on_progress)
         except UnroutableError as error:
@@ -164,7 +161,9 @@ def _specs(pods: int, speeds: Sequence[float], kv_tokens: Sequence[int], step_no
     ]
 
 
-def _runs(trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[PodSpec]) -> list[Run]:
+def _runs(
+    trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[PodSpec], high_priority: float
+) -> list[Run]:
     runs = [
         Run(replace(workload, seed=seed).build(trace), seed)
         for seed in range(workload.seed, workload.seed + seeds)
@@ -172,8 +171,8 @@ def _runs(trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[Pod
     if trace in GENERATORS and workload.rate is None:
         # Policies differ only under load, and what counts as load depends on the pods.
         rate = float(f"{estimate_capacity(runs[0].requests, specs):.2g}")
-        return [Run(at_rate(requests, rate), seed) for requests, seed in runs]
-    return runs
+        runs = [Run(at_rate(requests, rate), seed) for requests, seed in runs]
+    return [Run(with_high_priority(requests, high_priority, seed), seed) for requests, seed in runs]
 
 
 def _configs(paths: Sequence[Path]) -> "dict[str, PickerConfig]":
@@ -186,8 +185,10 @@ def _configs(paths: Sequence[Path]) -> "dict[str, PickerConfig]":
             config = read_config(path)
         except ConfigError as error:
             raise click.ClickException(str(error)) from None
-        unpredicted = ["no predictor is simulated, so its latency plugins run without predictions"]
-        for warning in (*config.warnings, *unpredicted * config.replaces_slo_routing):
+        warnings = list(config.warnings)
+        if config.replaces_slo_routing:
+            warnings.append("no predictor is simulated, so its latency plugins run without predictions")
+        for warning in warnings:
             click.echo(f"warning: {path}: {warning}", err=True)
         configs[str(path.absolute()) if path.name in (*configs, *POLICIES) else path.name] = config
     return configs

@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -16,13 +17,20 @@ from backend.errors import StartupError
 from backend.model.host import usable_cpus
 from picker.pool.address import format_address
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
-from workbench import stack
+from picker.routing.roles import ROLE_LABEL
+from workbench import ports, stack
+from workbench.logs import LEVELS
 from workbench.options import PORT, host_option, option, switch
 from workbench.processes import LaunchError, Processes, allow_many_connections, claim_port, free_port
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_USUAL_METRICS_PORT = 9090
-_CHILD_FLAGS = ("--log-format", "text", "--drain-timeout", "0")
+
+
+class _Pods(NamedTuple):
+    """Their addresses."""
+
+    decoders: list[str]
+    prefillers: list[str]
 
 
 @click.command("up")
@@ -33,12 +41,12 @@ _CHILD_FLAGS = ("--log-format", "text", "--drain-timeout", "0")
 )
 @option("--split-min-tokens", type=click.IntRange(0), help="Uncached tokens from which those are used.")
 @host_option
-@option("--port", type=PORT, default=8080, help="Where Envoy takes requests.")
-@option("--metrics-port", type=PORT, help=f"The picker's metrics.  [default: {_USUAL_METRICS_PORT} if free]")
+@option("--port", type=PORT, default=ports.GATEWAY, help="Where Envoy takes requests.")
+@option("--metrics-port", type=PORT, help=f"The picker's metrics.  [default: {ports.METRICS} if free]")
 @switch("--simulated", help="Pods run a timing model: no torch, no download.")
 @option("--policy", type=click.Choice(list(POLICIES)), default=DEFAULT_POLICY, help="How to pick.")
 @option("--record", type=click.Path(dir_okay=False), help="Write traffic as a trace for simulate.")
-@option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="warning")
+@option("--log-level", type=click.Choice(LEVELS), default="warning")
 def command(
     model: str | None,
     pods: int,
@@ -56,50 +64,44 @@ def command(
     from workbench.envoy_config import Gateway, envoy_config
 
     model = model or (SIMULATED_MODEL_NAME if simulated else DEFAULT_MODEL)
-    flags = [*_CHILD_FLAGS, "--log-level", log_level]
+    flags = stack.child_flags(log_level)
+    picker_flags = [*flags, "--policy", policy, "--secure-serving=true"]
+    if split_min_tokens is not None:
+        picker_flags += ["--split-min-tokens", str(split_min_tokens)]
+    if record:
+        picker_flags += ["--record", record]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     allow_many_connections()
     try:
-        stack.find_envoy()
-        claim_port(host, port)
-        host = str(
-            socket.getaddrinfo(host, port, socket.AF_INET6 if ":" in host else socket.AF_INET)[0][4][0]
-        )
-        if metrics_port is not None:
-            claim_port(stack.LOOPBACK, metrics_port)
-        total = pods + prefill_pods
-        pod_flags = [
-            "--model",
-            model,
-            *flags,
-            *(["--simulated"] if simulated else _prepare_real_pods(model, total)),
-        ]
+        _check_before_loading(host, port, metrics_port)
+        host = _ip_of(host)
+        mode_flags = ["--simulated"] if simulated else _prepare_real_pods(model, pods + prefill_pods)
         with tempfile.TemporaryDirectory(prefix="tokenway-") as folder, Processes() as processes:
-            click.echo(f"Starting {total} model server{'s' * (total > 1)} for {model} ...", err=True)
-            prefillers = stack.start_pods(processes, [pod_flags] * prefill_pods)
-            addresses = stack.start_pods(
-                processes, [[*pod_flags, "--prefill-allow", ",".join(prefillers)]] * pods
-            )
-            flags += ["--endpoints-file", _list_endpoints(Path(folder), addresses, prefillers)]
-            if split_min_tokens is not None:
-                flags += ["--split-min-tokens", str(split_min_tokens)]
-            if record:
-                flags += ["--record", record]
-            ports = stack.start_picker(
-                processes,
-                ["--policy", policy, "--secure-serving=true", *flags],
-                metrics_port or free_port(_USUAL_METRICS_PORT),
-            )
-            stack.start_envoy(processes, envoy_config(Gateway(host, port, ports.grpc)), Path(folder))
-            _announce(
-                format_address(stack.reachable_host(host), port), model, addresses, prefillers, ports.metrics
-            )
+            started = _start_pods(processes, model, [*flags, *mode_flags], pods, prefill_pods)
+            picker_flags += ["--endpoints-file", _list_endpoints(Path(folder), started)]
+            picker = stack.start_picker(processes, picker_flags, metrics_port or free_port(ports.METRICS))
+            stack.start_envoy(processes, envoy_config(Gateway(host, port, picker.grpc)), Path(folder))
+            _announce(format_address(stack.reachable_host(host), port), model, started, picker.metrics)
             _supervise(processes)
     except (LaunchError, StartupError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
         click.echo("\nStopped.", err=True)
+
+
+def _check_before_loading(host: str, port: int, metrics_port: int | None) -> None:
+    """Finds now what would otherwise fail after minutes of downloading and loading."""
+    stack.find_envoy()
+    claim_port(host, port)
+    if metrics_port is not None:
+        claim_port(stack.LOOPBACK, metrics_port)
+
+
+def _ip_of(host: str) -> str:
+    """Envoy does not listen on a name."""
+    *_, address = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)[0]
+    return str(address[0])
 
 
 def _prepare_real_pods(model: str, pods: int) -> list[object]:
@@ -112,21 +114,30 @@ def _prepare_real_pods(model: str, pods: int) -> list[object]:
     return ["--threads", max(1, usable_cpus() // pods), "--gpu-memory-utilization", 0.8 / pods]
 
 
-def _list_endpoints(folder: Path, pods: list[str], prefillers: list[str]) -> str:
-    entries = [*pods, *({"address": each, "labels": {"llm-d.ai/role": "prefill"}} for each in prefillers)]
+def _start_pods(processes: Processes, model: str, flags: list[object], pods: int, prefill_pods: int) -> _Pods:
+    total, flags = pods + prefill_pods, ["--model", model, *flags]
+    click.echo(f"Starting {total} model server{'s' * (total > 1)} for {model} ...", err=True)
+    prefillers = stack.start_pods(processes, [flags] * prefill_pods)
+    decoders = stack.start_pods(processes, [[*flags, "--prefill-allow", ",".join(prefillers)]] * pods)
+    return _Pods(decoders, prefillers)
+
+
+def _list_endpoints(folder: Path, pods: _Pods) -> str:
+    prefillers = ({"address": each, "labels": {ROLE_LABEL: "prefill"}} for each in pods.prefillers)
+    entries = [*pods.decoders, *prefillers]
     path = folder / "endpoints.json"
     path.write_text(json.dumps({"version": 1, "endpoints": entries}))
     return str(path)
 
 
-def _announce(address: str, model: str, pods: list[str], prefillers: list[str], metrics_port: int) -> None:
-    prefill_line = f"  prefill  {' '.join(prefillers)}\n" if prefillers else ""
+def _announce(address: str, model: str, pods: _Pods, metrics_port: int) -> None:
+    prefill_line = f"  prefill  {' '.join(pods.prefillers)}\n" if pods.prefillers else ""
     question = {"role": "user", "content": "What is the capital of France?"}
     body = shlex.quote(json.dumps({"model": model, "messages": [question]}))
     click.echo(
         f"\nTokenway is ready at http://{address}/v1\n"
         f"  model    {model}\n"
-        f"  pods     {' '.join(pods)}\n{prefill_line}"
+        f"  pods     {' '.join(pods.decoders)}\n{prefill_line}"
         f"  status   http://{stack.LOOPBACK}:{metrics_port}/\n"
         f"  metrics  http://{stack.LOOPBACK}:{metrics_port}/metrics\n\n"
         f"curl http://{address}/v1/chat/completions -H 'content-type: application/json' -d {body}\n\n"

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -11,25 +10,14 @@ from typing import Any
 
 import click
 
-from workbench.options import option, switch
+from workbench.options import Number, option, switch
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import TraceRequest, at_rate, with_non_streaming
 from workbench.workloads.traces import GENERATED_REQUESTS, WorkloadError, load_workload
 
 DEFAULT_WORKLOAD = "multi-turn"
+_GENERATED_RATE = 2.0  # requests a second
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-class Number(click.FloatRange):
-    """A range that refuses NaN, which passes every comparison."""
-
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value!r} is not a finite number", param, ctx)
-        return number
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +30,13 @@ class WorkloadOptions:
     as_json: bool
     plot: Path | None
 
-    def build(self, source: str, *, generated_rate: float = 2.0) -> list[TraceRequest]:
-        """Without --rate, a file keeps its own times and a generator runs at `generated_rate`."""
+    def build(self, source: str) -> list[TraceRequest]:
+        """Without --rate, a file keeps its own times and a generator runs at a gentle rate."""
         try:
             requests = load_workload(source, requests=self.requests, skip=self.skip, seed=self.seed)
         except WorkloadError as error:
             raise click.ClickException(str(error)) from None
-        if rate := self.rate or (generated_rate if source in GENERATORS else None):
+        if rate := self.rate or (_GENERATED_RATE if source in GENERATORS else None):
             requests = at_rate(requests, rate)
         return with_non_streaming(requests, self.non_streaming, self.seed)
 

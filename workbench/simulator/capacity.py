@@ -1,4 +1,4 @@
-"""The highest rate at which a policy keeps a given share of requests on target."""
+"""The highest rate at which a policy keeps nine requests in ten on target."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +7,12 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from picker.routing.policy import Policy
-from workbench.results import Result
+from workbench.results import ON_TARGET_SHARE, Result
 from workbench.simulator.pod import PodSpec
 from workbench.simulator.replay import DEFAULT_SETUP, PickerSetup, Replay
 from workbench.workloads.request import TraceRequest, at_rate
 
-ON_TARGET_SHARE = 0.9
+_MISSES_ALLOWED = 1 - ON_TARGET_SHARE
 _RANGE = 64  # how far the search goes either side of its estimate, as a factor
 _HOPELESS = 2.5  # times the misses allowed; up to there a replay is finished, for its place on the curve
 _USUAL_SLOPE = 4.0  # of log misses against log rate
@@ -39,7 +39,6 @@ class Outcome(StrEnum):
 class Capacity:
     rate: float  # 0 if never on target; the highest tried if always
     outcome: Outcome
-    share: float
     curve: tuple[Point, ...]  # by rate
     results: Sequence[Result]  # at the highest rate that was on target, or else the lowest tried
 
@@ -51,7 +50,7 @@ class Capacity:
     @property
     def remark(self) -> str | None:
         if self.outcome is Outcome.NEVER:
-            return f"under {self.share:.0%} on target even at {self.curve[0].rate:.2g} req/s"
+            return f"under {ON_TARGET_SHARE:.0%} on target even at {self.curve[0].rate:.2g} req/s"
         if self.outcome is Outcome.ALWAYS:
             return "on target at every rate; it takes more requests to fill these pods"
         return None
@@ -67,7 +66,6 @@ def find_capacity(
     new_policy: Callable[[], Policy],
     *,
     guess: float | None = None,
-    share: float = ON_TARGET_SHARE,
     tolerance: float = 0.005,
     on_request: Callable[[], object] | None = None,
     setup: PickerSetup = DEFAULT_SETUP,
@@ -76,7 +74,7 @@ def find_capacity(
 
     def measure(rate: float, may_give_up: bool) -> tuple[Point, Sequence[Result]]:
         total = sum(len(run.requests) for run in runs)
-        misses_left = _HOPELESS * (1 - share) * total if may_give_up else math.inf
+        misses_left = _HOPELESS * _MISSES_ALLOWED * total if may_give_up else math.inf
         results: list[Result] = []
         for requests, seed in runs:
             replay = Replay(specs, new_policy(), seed, setup)
@@ -89,7 +87,7 @@ def find_capacity(
 
     estimate = estimate_capacity(runs[0].requests, specs)
     limits = (estimate / _RANGE, estimate * _RANGE)
-    return search(measure, guess or estimate, limits, share, tolerance)
+    return search(measure, guess or estimate, limits, tolerance)
 
 
 def _replay_within(
@@ -118,9 +116,7 @@ def estimate_capacity(requests: Sequence[TraceRequest], specs: Sequence[PodSpec]
     return usual_utilisation * sum(spec.speed for spec in specs) * len(requests) / seconds
 
 
-def search(
-    measure: Measure, rate: float, limits: tuple[float, float], share: float, tolerance: float
-) -> Capacity:
+def search(measure: Measure, rate: float, limits: tuple[float, float], tolerance: float) -> Capacity:
     """Brackets the crossing, then interpolates until the answer is within `tolerance` of a measured rate."""
     lowest, highest = limits
     curve: list[Point] = []
@@ -130,42 +126,42 @@ def search(
     while True:
         point, results = measure(rate, rate > lowest)
         curve.append(point)
-        if point.complete and point.on_target_share >= share:
+        if point.complete and point.on_target_share >= ON_TARGET_SHARE:
             good, kept = point, results
         else:
             bad = point
         if good and bad:
-            rate = _crossing(good, bad, share)
+            rate = _crossing(good, bad)
             # A sharp knee makes interpolation creep, so nearness counts only once the bracket is narrow.
             width = math.log(bad.rate / good.rate)
             nearest = min(math.log(rate / good.rate), math.log(bad.rate / rate))
             if width <= 2 * tolerance or (nearest <= tolerance and width <= 8 * tolerance):
-                return Capacity(rate, Outcome.FOUND, share, tuple(sorted(curve)), kept)
+                return Capacity(rate, Outcome.FOUND, tuple(sorted(curve)), kept)
             margin = max(tolerance, width / 6)
             rate = min(max(rate, good.rate * math.exp(margin)), bad.rate / math.exp(margin))
         elif good and rate >= highest:
-            return Capacity(rate, Outcome.ALWAYS, share, tuple(sorted(curve)), kept)
+            return Capacity(rate, Outcome.ALWAYS, tuple(sorted(curve)), kept)
         elif bad and rate <= lowest:
-            return Capacity(0.0, Outcome.NEVER, share, tuple(sorted(curve)), results)
+            return Capacity(0.0, Outcome.NEVER, tuple(sorted(curve)), results)
         else:
-            rate = min(max(rate * _stride(curve, share, upwards=bad is None), lowest), highest)
+            rate = min(max(rate * _stride(curve, upwards=bad is None), lowest), highest)
 
 
-def _excess(point: Point, share: float) -> float:
+def _excess(point: Point) -> float:
     """Zero at capacity. Misses grow about as a power of the rate, so this is near linear in log rate."""
     misses = 1 - point.on_target_share
-    floor = (1 - share) / 10
-    return math.log(
-        (max(misses, 0 if point.complete else _HOPELESS * (1 - share)) + floor) / (1 - share + floor)
-    )
+    if not point.complete:
+        misses = max(misses, _HOPELESS * _MISSES_ALLOWED)
+    floor = _MISSES_ALLOWED / 10  # keeps the logarithm finite where nothing misses
+    return math.log((misses + floor) / (_MISSES_ALLOWED + floor))
 
 
-def _crossing(good: Point, bad: Point, share: float) -> float:
-    below, above = _excess(good, share), _excess(bad, share)
+def _crossing(good: Point, bad: Point) -> float:
+    below, above = _excess(good), _excess(bad)
     return good.rate * math.pow(bad.rate / good.rate, -below / (above - below))
 
 
-def _stride(curve: Sequence[Point], share: float, *, upwards: bool) -> float:
+def _stride(curve: Sequence[Point], *, upwards: bool) -> float:
     """A factor that should just pass the crossing. It grows with each that did not."""
-    distance = (abs(_excess(curve[-1], share)) / _USUAL_SLOPE + 0.015) * 1.6 ** (len(curve) - 1)
+    distance = (abs(_excess(curve[-1])) / _USUAL_SLOPE + 0.015) * 1.6 ** (len(curve) - 1)
     return math.exp(min(distance, 1.5) * (1 if upwards else -1))

@@ -23,12 +23,12 @@ class _TrueIndex(ExactIndex):
 
     def __init__(self, cache: BlockCache) -> None:
         super().__init__()
-        self._cache = cache
+        self.cache = cache
         self._on_the_way: dict[int, float] = {}  # block ids, with the time of their pick
 
     def matched_tokens(self, prompt: TokenPrompt) -> int:
         assert isinstance(prompt, TracePrompt)
-        cache, oldest = self._cache, prompt.at - LONGEST_PATIENCE_SECONDS
+        cache, oldest = self.cache, prompt.at - LONGEST_PATIENCE_SECONDS
         self._on_the_way = coming = {
             block: at for block, at in self._on_the_way.items() if at > oldest and block not in cache
         }
@@ -46,4 +46,4 @@ class _TrueIndex(ExactIndex):
 
 
 def true_index(pod: Pod) -> ExactIndex:
-    return _TrueIndex(pod._cache)
+    return _TrueIndex(pod.cache)

@@ -4,10 +4,11 @@ import heapq
 from dataclasses import dataclass
 from itertools import count
 
+from backend.model.simulated import SimulatedPod
 from workbench.simulator.pod import Client, Pod
 from workbench.workloads.request import TraceRequest
 
-KV_BYTES_PER_TOKEN = 128 * 1024  # an 8B model in 16 bits: 32 layers of 8 keys and 8 values of 128
+KV_BYTES_PER_TOKEN = SimulatedPod().kv_bytes_per_token
 LINK_BYTES_PER_SECOND = 25e9  # 200 Gbit/s, for each transfer by itself
 SETUP_SECONDS = 0.005
 

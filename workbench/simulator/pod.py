@@ -12,6 +12,7 @@ from itertools import count
 from random import Random
 from typing import Protocol
 
+from backend.config import BackendConfig
 from backend.model.simulated import SimulatedPod, StepTiming
 from picker.pool.report import PodReport
 from workbench.simulator.cache import BlockCache
@@ -23,7 +24,7 @@ class PodSpec:
     speed: float = 1.0
     kv_tokens: int = SimulatedPod().kv_tokens
     step_tokens: int = SimulatedPod().max_num_batched_tokens
-    max_sequences: int = 256
+    max_sequences: int = BackendConfig(model="").max_num_seqs
     step_noise: float = 0.0  # standard deviation of a step's time, as a share of it
     timing: StepTiming = StepTiming()  # noqa: RUF009 (frozen)
     prefill_only: bool = False
@@ -52,7 +53,7 @@ class Job:
 class Pod:
     def __init__(self, spec: PodSpec, random: Random) -> None:
         self._spec, self._random = spec, random
-        self._cache = BlockCache(spec.kv_tokens)
+        self.cache = BlockCache(spec.kv_tokens)
         self._waiting: deque[Job] = deque()
         self._prefilling: Job | None = None  # part way through; at most one can be
         self._decoding: dict[Job, None] = {}  # in order of admission
@@ -62,7 +63,7 @@ class Pod:
         self._step = 0
         # The steps under way: how many, when they end, and the prompt chunks that they compute.
         self._steps_under_way = 0
-        self._clock = 0.0
+        self._busy_until = 0.0
         self._chunks: list[tuple[Job, int]] = []
 
     @property
@@ -77,7 +78,7 @@ class Pod:
         return self._spec.prefill_only
 
     def lacking_tokens(self, request: TraceRequest) -> int:
-        found, _ = self._cache.find(request.blocks)
+        found, _ = self.cache.find(request.blocks)
         return sum(block.tokens for block in request.blocks[found:])
 
     def submit(
@@ -86,11 +87,11 @@ class Pod:
         """The pod must have been advanced to `now`. A hand-off comes with its prefill pod's cache hits."""
         self._waiting.append(Job(request, client, cached_remotely, received=cached_remotely is not None))
         if not self.busy:
-            self._clock = now
+            self._busy_until = now
             self._begin(now)
 
     def advance(self, until: float) -> None:
-        while self._steps_under_way and self._clock <= until:
+        while self._steps_under_way and self._busy_until <= until:
             self._complete()
             self._begin(until)
 
@@ -103,7 +104,7 @@ class Pod:
         return PodReport(
             waiting=len(self._waiting),
             running=len(self._decoding) + len(self._chunks),
-            kv_usage=1 - self._cache.free_tokens / self._spec.kv_tokens,
+            kv_usage=1 - self.cache.free_tokens / self._spec.kv_tokens,
             kv_capacity_tokens=self._spec.kv_tokens,
         )
 
@@ -111,12 +112,13 @@ class Pod:
         return job.generated + (0 if job.since_step is None else self._step - job.since_step)
 
     def _begin(self, until: float) -> None:
+        """Starts the next step, or as many plain decode steps as end by `until` with nothing changing."""
         preempted = False
-        while self._cache.free_tokens < len(self._decoding):
+        while self.cache.free_tokens < len(self._decoding):
             self._preempt_latest()
             preempted = True
         decoders, timing = len(self._decoding), self._spec.timing
-        self._cache.take(decoders)
+        self.cache.take(decoders)
         tokens, positions = self._plan_prefill(self._spec.step_tokens - decoders, admit=not preempted)
         if not tokens and not decoders:
             return
@@ -124,15 +126,15 @@ class Pod:
         steps = 1
         if not tokens and not preempted:
             growth = timing.decode_attention_s * decoders / self._spec.speed  # from one step to the next
-            most = min(self._finishes[0][0] - self._step, 1 + self._cache.free_tokens // decoders)
-            steps = max(1, min(most, int((until - self._clock) / (seconds + growth * most / 2))))
+            most = min(self._finishes[0][0] - self._step, 1 + self.cache.free_tokens // decoders)
+            steps = max(1, min(most, int((until - self._busy_until) / (seconds + growth * most / 2))))
             seconds = steps * (seconds + growth * (steps - 1) / 2)
-            self._cache.take(decoders * (steps - 1))
+            self.cache.take(decoders * (steps - 1))
         if self._spec.step_noise:
             sigma = self._spec.step_noise / math.sqrt(steps)
             seconds *= self._random.lognormvariate(-(sigma**2) / 2, sigma)
         self._steps_under_way = steps
-        self._clock += seconds
+        self._busy_until += seconds
 
     def _plan_prefill(self, budget: int, *, admit: bool) -> tuple[int, float]:
         """Returns the tokens planned, and the sum of their positions."""
@@ -152,14 +154,14 @@ class Pod:
             return None
         job = self._waiting[0]
         known = job.request.prompt_tokens + job.generated
-        found, tokens_in_use = self._cache.find(job.request.blocks)
-        spare = self._spec.kv_tokens // 100 if running else 0
-        if known - tokens_in_use + spare > self._cache.free_tokens:
+        found, tokens_in_use = self.cache.find(job.request.blocks)
+        spare = self._spec.kv_tokens // 100 if running else 0  # as the backend's scheduler leaves
+        if known - tokens_in_use + spare > self.cache.free_tokens:
             return None
         hits = job.request.blocks[:found]
         job.shared_blocks, job.shared_tokens = found, sum(block.tokens for block in hits)
-        self._cache.share(hits)
-        self._cache.take(known - job.shared_tokens)
+        self.cache.share(hits)
+        self.cache.take(known - job.shared_tokens)
         job.computed = known - 1 if job.received else min(job.shared_tokens, known - 1)
         job.received = False  # once preempted, it recomputes here
         if job.cached_tokens is None:
@@ -167,6 +169,7 @@ class Pod:
         return self._waiting.popleft()
 
     def _complete(self) -> None:
+        """Applies the steps that were under way."""
         self._step += self._steps_under_way
         self._context_tokens += self._steps_under_way * len(self._decoding)
         self._steps_under_way = 0
@@ -179,7 +182,7 @@ class Pod:
         while self._finishes and self._finishes[0][0] <= self._step:
             job = heapq.heappop(self._finishes)[2]
             self._stop(job)
-            job.client.finished(job.cached_tokens or 0, self._clock)
+            job.client.finished(job.cached_tokens or 0, self._busy_until)
 
     def _publish(self, job: Job) -> None:
         blocks, first = job.request.blocks, job.shared_blocks
@@ -188,7 +191,7 @@ class Pod:
                 break
             job.shared_blocks += 1
             job.shared_tokens += tokens
-        self._cache.publish(blocks[first : job.shared_blocks])
+        self.cache.publish(blocks[first : job.shared_blocks])
 
     def _start_decoding(self, job: Job) -> None:
         job.generated += 1
@@ -198,16 +201,17 @@ class Pod:
         last_step = self._step + job.request.output_tokens - job.generated
         heapq.heappush(self._finishes, (last_step, next(self._tie_breaker), job))
         if job.request.stream:
-            job.client.streamed(job.generated, self._clock)
+            job.client.streamed(job.generated, self._busy_until)
 
     def _stop(self, job: Job) -> None:
+        """Gives back its memory, whether it has finished or is being preempted."""
         held = job.request.prompt_tokens + self._generated(job)
         if job.since_step is not None:
             del self._decoding[job]
             self._context_tokens -= held
             held -= 1  # the newest token has no keys and values yet
         job.generated, job.since_step = self._generated(job), None
-        self._cache.release(job.request.blocks[: job.shared_blocks], held - job.shared_tokens)
+        self.cache.release(job.request.blocks[: job.shared_blocks], held - job.shared_tokens)
 
     def _preempt_latest(self) -> None:
         job, self._prefilling = self._prefilling or next(reversed(self._decoding)), None
