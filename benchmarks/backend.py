@@ -13,8 +13,7 @@ from benchmarks.memory import Memory, MemoryLoad, measure_memory
 from benchmarks.overhead import Overhead, measure_overhead
 from benchmarks.prompts import PromptMaker
 from benchmarks.speed import Speed, Work, measure_speed
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from workbench.commands.up import DEFAULT_MODEL
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +90,7 @@ def _verdict(met: bool) -> str:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--model", default=MODEL, help="Hub name or folder.")
+@click.option("--model", default=DEFAULT_MODEL, help="Hub name or folder.")
 @click.option("--threads", default=2, type=click.IntRange(min=1), help="CPU threads for each contender.")
 @click.option("--repeats", default=3, type=click.IntRange(min=1), help="Runs behind each median.")
 @click.option("--tiny", is_flag=True, help="Only check that it works; the figures mean nothing.")

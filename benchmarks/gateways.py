@@ -15,7 +15,7 @@ from workbench.processes import LaunchError, Processes, free_port
 # Starts a gateway on a port, given the pods' addresses and a folder for its files.
 StartGateway = Callable[[Processes, Sequence[str], int, Path], None]
 
-_QUIET = ("--log-level", "warning", "--log-format", "text", "--drain-timeout", "0")
+_QUIET = stack.child_flags("warning")
 _LOG_LINES_SHOWN = 5
 
 

@@ -4,7 +4,6 @@ TRACE is a Mooncake JSONL or Azure CSV file, or a generated workload's name. Eac
 simulated pods, and is not told how long the replies will be.
 """
 
-import json
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -119,16 +118,20 @@ def main(
     rate = mean_rate(requests)
     title = f"{len(requests):,} requests {f'at {rate:.3g} req/s' if rate else 'at once'} on {pods} pods"
     if workload.as_json:
-        settings = {"trace": trace, "requests": len(requests), "skip": workload.skip, "rate": rate}
-        settings |= {
+        settings = {
+            "trace": trace,
+            "requests": len(requests),
+            "skip": workload.skip,
+            "rate": rate,
             "seed": seed,
             "non_streaming": workload.non_streaming,
             "pods": pods,
             "smg_flags": smg_flags,
         }
         runs = {name: run.facts() | {"cpu": cpu._asdict()} for name, (run, cpu) in live.items()}
-        shared = json.loads(report.as_json(summaries, simulated=True, settings=settings))
-        click.echo(json.dumps(shared | {"simulator_error": errors, "runs": runs}, indent=2))
+        click.echo(
+            report.as_json(summaries, simulated=True, settings=settings, simulator_error=errors, runs=runs)
+        )
     else:
         report.print_table(summaries, simulated=True, title=title)
         health = [line for name, each in live.items() for line in _health_lines(name, *each)]

@@ -16,8 +16,9 @@ from safetensors import safe_open
 
 from backend.model.checkpoint import weight_files
 from backend.model.config import read_config
-from backend.model.kv_cache import bytes_per_token
+from backend.model.kv_tensors import bytes_per_token
 from workbench.processes import free_port
+from workbench.stack import tokenway_command
 
 ALLOWANCE_BYTES = 600_000_000
 _BLOCK_SIZE = 16
@@ -58,7 +59,7 @@ async def _serve_and_load(folder: Path, threads: int, load: MemoryLoad) -> tuple
         f"--port {port} --served-model-name bench --device cpu --dtype float32 --threads {threads} "
         f"--block-size {_BLOCK_SIZE} --num-gpu-blocks-override {load.num_blocks} --log-level error"
     )
-    command = [sys.executable, "-m", "workbench", "backend", "--model", str(folder), *flags.split()]
+    command = tokenway_command("backend", "--model", folder, *flags.split())
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TOKENWAY_")}
     server = await asyncio.create_subprocess_exec(*command, env=environment, stdout=sys.__stderr__)
     try:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import click
 import uvloop
 
-from benchmarks.picker_rig import Rig, chat_body, running_rig, watch_stalls
+from benchmarks.picker_rig import Rig, Spent, chat_body, running_rig, watch_stalls
 from benchmarks.token_pods import made_up_page
 from picker.listeners import TRANSPORTS
 from workbench.processes import allow_many_connections
@@ -46,27 +46,27 @@ async def streaming(rig: Rig, scale: float) -> Figures:
         start, before = rig.spent(), sum(pod.tokens_sent for pod in rig.pods)
         await asyncio.sleep(8 * scale)
         spent, tokens = rig.spent().since(start), sum(pod.tokens_sent for pod in rig.pods) - before
-        return _beside_envoy(spent.picker, spent.envoy, tokens) | {"tokens_per_second": tokens / spent.wall}
+        return _beside_envoy(spent, tokens) | {"tokens_per_second": tokens / spent.wall}
 
     return await _with_streams(rig, 100, 0.02, measure)
 
 
+async def _send_prompts(rig: Rig, count: int, tokens: int, *, warm_up: int, concurrency: int) -> Spent:
+    await rig.send_all((chat_body(count + number, tokens) for number in range(warm_up)), concurrency)
+    start = rig.spent()
+    await rig.send_all((chat_body(number, tokens) for number in range(count)), concurrency)
+    return rig.spent().since(start)
+
+
 async def requests(rig: Rig, scale: float) -> Figures:
     count = int(6000 * scale)
-    await rig.send_all((chat_body(count + number, 4000) for number in range(count // 10)), 16)
-    start = rig.spent()
-    await rig.send_all((chat_body(number, 4000) for number in range(count)), 16)
-    spent = rig.spent().since(start)
-    return _beside_envoy(spent.picker, spent.envoy, count) | {"requests_per_second": count / spent.wall}
+    spent = await _send_prompts(rig, count, 4000, warm_up=count // 10, concurrency=16)
+    return _beside_envoy(spent, count) | {"requests_per_second": count / spent.wall}
 
 
 async def long_prompts(rig: Rig, scale: float) -> Figures:
     count = int(600 * scale)
-    await rig.send_all((chat_body(count + number, 100_000) for number in range(count // 2)), 4)
-    start = rig.spent()
-    await rig.send_all((chat_body(number, 100_000) for number in range(count)), 4)
-    spent = rig.spent().since(start)
-    return _beside_envoy(spent.picker, spent.envoy, count)
+    return _beside_envoy(await _send_prompts(rig, count, 100_000, warm_up=count // 2, concurrency=4), count)
 
 
 async def stall(rig: Rig, scale: float) -> Figures:
@@ -123,7 +123,8 @@ async def soak(rig: Rig, scale: float) -> Figures:
     return await _with_streams(rig, int(3000 * scale), 2.0, rounds)
 
 
-def _beside_envoy(picker: float, envoy: float, count: int) -> Figures:
+def _beside_envoy(spent: Spent, count: int) -> Figures:
+    picker, envoy, _ = spent
     return {"picker_us": 1e6 * picker / count, "envoy_us": 1e6 * envoy / count, "ratio": picker / envoy}
 
 

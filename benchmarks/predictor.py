@@ -82,24 +82,7 @@ def evaluate(
         raise click.ClickException(f"{name} misses its targets at any rate")
     recorder = _Recorder()
     run = Replay(specs, SloRouting(recorder).around(POLICIES[DEFAULT_POLICY]()), seed)
-    size = len(requests) // len(TRAINING_LOADS + TEST_LOADS)
-    for index, load in enumerate(TRAINING_LOADS + TEST_LOADS):
-        start = trained_at = run.now
-        sent, testing = 0, index >= len(TRAINING_LOADS)
-        for request in at_rate(requests[index * size : (index + 1) * size], rate * load):
-            run.submit(request._replace(at=start + request.at))
-            sent += 1
-            if (
-                testing
-                and not frozen
-                and sent >= RETRAIN_REQUESTS
-                and run.now - trained_at >= RETRAIN_SECONDS
-            ):
-                recorder.retrain(testing=True)
-                sent, trained_at = 0, run.now
-        if not testing:
-            recorder.retrain(testing=index == len(TRAINING_LOADS) - 1)
-    run.drain()
+    _train_then_test(run, recorder, requests, rate, frozen=frozen)
     rows = []
     for measure in Measure:
         for index, predictor in enumerate(recorder.predictors):
@@ -107,6 +90,25 @@ def evaluate(
                 raise click.ClickException(f"{name} has too few requests to train a {measure.name} model")
             rows.append(Row(name, rate, predictor.features.in_flight, measure, len(seen), *score(seen)))
     return rows
+
+
+def _train_then_test(
+    run: Replay, recorder: _Recorder, requests: Sequence[TraceRequest], rate: float, *, frozen: bool
+) -> None:
+    size = len(requests) // len(TRAINING_LOADS + TEST_LOADS)
+    for index, load in enumerate(TRAINING_LOADS + TEST_LOADS):
+        start = trained_at = run.now
+        sent, testing = 0, index >= len(TRAINING_LOADS)
+        for request in at_rate(requests[index * size : (index + 1) * size], rate * load):
+            run.submit(request._replace(at=start + request.at))
+            sent += 1
+            due = sent >= RETRAIN_REQUESTS and run.now - trained_at >= RETRAIN_SECONDS
+            if due and testing and not frozen:
+                recorder.retrain(testing=True)
+                sent, trained_at = 0, run.now
+        if not testing:
+            recorder.retrain(testing=index == len(TRAINING_LOADS) - 1)
+    run.drain()
 
 
 def _table_line(full: Row, reduced: Row) -> str:

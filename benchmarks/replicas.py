@@ -7,13 +7,13 @@ from random import Random
 from typing import NamedTuple
 
 import click
-import numpy as np
 
 from picker.load.ledger import LeaseLimits
 from picker.pool.pool import Pool
 from picker.replicas.replica import TICK_SECONDS, Replica
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from picker.routing.router import Router
+from workbench.report import Summary, summarise
 from workbench.results import Result
 from workbench.simulator.pod import PodSpec
 from workbench.simulator.replay import Replay
@@ -30,12 +30,6 @@ class Setup(NamedTuple):
 
 
 SETUPS = (Setup(1, False), Setup(2, True), Setup(4, True), Setup(2, False), Setup(4, False))
-
-
-class Figures(NamedTuple):
-    cache_hits: float  # a share of prompt tokens
-    p90_ttft: float
-    on_target: float
 
 
 class ReplicatedReplay(Replay):
@@ -102,12 +96,11 @@ def jittered(requests: Sequence[TraceRequest], seconds: float, seed: int) -> lis
     return sorted(moved, key=lambda request: request.at)
 
 
-def figures_of(results: Sequence[Result]) -> Figures:
-    return Figures(
-        sum(each.cached_tokens for each in results) / sum(each.prompt_tokens for each in results),
-        float(np.percentile([each.ttft for each in results if each.ttft is not None], 90)),
-        sum(each.on_target for each in results) / len(results),
-    )
+def _table_line(setup: Setup, summary: Summary) -> str:
+    state = "shared" if setup.shared else "private"
+    hits, on_target = summary.cache_hit_share, summary.on_target_share
+    ttft = f"{summary.ttft_seconds.p90:.3f} s" if summary.ttft_seconds else "-"
+    return f"| {setup.pickers} | {state} | {hits:.1%} | {ttft} | {on_target:.1%} |"
 
 
 @click.command(help=__doc__)
@@ -135,9 +128,7 @@ def main(
         results = []
         for seed, workload in enumerate(workloads):
             results += replay_through(setup, jittered(workload, jitter, seed), pods, seed, transit_ms / 1000)
-        hits, ttft, on_target = figures_of(results)
-        state = "shared" if setup.shared else "private"
-        click.echo(f"| {setup.pickers} | {state} | {hits:.1%} | {ttft:.3f} s | {on_target:.1%} |")
+        click.echo(_table_line(setup, summarise(results)))
 
 
 if __name__ == "__main__":

@@ -50,11 +50,7 @@ def measure(name: str, traces: Path, first_seed: int, baselines: list[str]) -> d
     """Screens every baseline on one run, then measures the best of them, and ours, on all runs."""
     logging.disable(logging.WARNING)
     workload = WORKLOADS[name]
-    source = workload.source if workload.source in GENERATORS else str(traces / workload.source)
-    runs = []
-    for seed, skip in enumerate(workload.slices, first_seed):
-        requests = load_workload(source, requests=workload.requests, skip=skip, seed=seed)
-        runs.append(Run(with_non_streaming(requests, workload.non_streaming, seed), seed))
+    runs = _load_runs(workload, traces, first_seed)
 
     def capacity(policy: str, some_runs: list[Run], guess: float, tolerance: float) -> float:
         setup = DEFAULT_SETUP.for_policy(policy)
@@ -72,10 +68,7 @@ def measure(name: str, traces: Path, first_seed: int, baselines: list[str]) -> d
     tails = {}
     for label, rate in (("at_best_baseline_capacity", rivals[best]), ("at_own_capacity", ours)):
         for policy in (DEFAULT_POLICY, best):
-            paced, setup = at_rate(runs[1].requests, rate), DEFAULT_SETUP.for_policy(policy)
-            results = replay(paced, workload.pods, POLICIES[policy](), runs[1].seed, setup=setup)
-            ttft = summarise(results).ttft_seconds
-            tails[f"{policy} {label}"] = ttft and round(ttft.p99, 2)
+            tails[f"{policy} {label}"] = _p99_ttft(policy, runs[1], workload, rate)
     return {
         "workload": name,
         "capacity": {DEFAULT_POLICY: ours, **rivals},
@@ -84,6 +77,21 @@ def measure(name: str, traces: Path, first_seed: int, baselines: list[str]) -> d
         "ratio": ours / rivals[best],
         "ttft_p99_seconds": tails,
     }
+
+
+def _load_runs(workload: Workload, traces: Path, first_seed: int) -> list[Run]:
+    source = workload.source if workload.source in GENERATORS else str(traces / workload.source)
+    runs = []
+    for seed, skip in enumerate(workload.slices, first_seed):
+        requests = load_workload(source, requests=workload.requests, skip=skip, seed=seed)
+        runs.append(Run(with_non_streaming(requests, workload.non_streaming, seed), seed))
+    return runs
+
+
+def _p99_ttft(policy: str, run: Run, workload: Workload, rate: float) -> float | None:
+    paced, setup = at_rate(run.requests, rate), DEFAULT_SETUP.for_policy(policy)
+    ttft = summarise(replay(paced, workload.pods, POLICIES[policy](), run.seed, setup=setup)).ttft_seconds
+    return round(ttft.p99, 2) if ttft else None
 
 
 def plot_rows(rows: list[dict[str, Any]], path: Path) -> None:

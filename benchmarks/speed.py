@@ -19,7 +19,7 @@ _WARM_UP_TOKENS = 2
 class Work:
     name: str
     prompts: Prompts
-    new_tokens: int  # 1 times the prefill; more time the decode
+    new_tokens: int  # with 1 the prefill is timed, and with more the decode
     target_ratio: float
 
 

@@ -51,7 +51,7 @@ async def _run(address: str, prompts: list[str], tokens: int) -> tuple[float, li
 @click.option("--repeats", type=click.IntRange(1), default=3)
 def main(model: str, tokens: int, repeats: int) -> None:
     """Prints median tokens a second, over HTTP, in float32. Fails if the modes' greedy texts differ."""
-    common = ["--model", model, "--dtype", "float32", "--log-level", "error", "--drain-timeout", "0"]
+    common = ["--model", model, "--dtype", "float32", *stack.child_flags("error")]
     common += ["--kv-cache-memory-bytes", "512Mi", "--gpu-memory-utilization", "0.3"]
     with Processes() as processes:
         addresses = stack.start_pods(processes, [[*common, *flags] for flags in MODES.values()])

@@ -5,15 +5,16 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from benchmarks.backend import MODEL, TINY, render, run
+from benchmarks.backend import TINY, render, run
 from benchmarks.contenders import Reply
 from benchmarks.memory import ALLOWANCE_BYTES
 from benchmarks.speed import decode_rate
+from workbench.commands.up import DEFAULT_MODEL
 
 
 @pytest.fixture(scope="module")
 def report():
-    return run(MODEL, threads=1, repeats=1, sizes=TINY)
+    return run(DEFAULT_MODEL, threads=1, repeats=1, sizes=TINY)
 
 
 def test_every_contender_does_every_row_and_gives_the_same_tokens(report):

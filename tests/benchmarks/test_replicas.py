@@ -1,4 +1,5 @@
-from benchmarks.replicas import Setup, figures_of, replay_through
+from benchmarks.replicas import Setup, replay_through
+from workbench.report import summarise
 from workbench.workloads.request import at_rate
 from workbench.workloads.traces import load_workload
 
@@ -7,11 +8,11 @@ def test_pickers_that_share_state_route_about_as_well_as_one():
     requests = at_rate(load_workload("multi-turn", requests=800, seed=0), 15)
 
     def measure(pickers, shared):
-        return figures_of(replay_through(Setup(pickers, shared), requests, pods=4, seed=0))
+        return summarise(replay_through(Setup(pickers, shared), requests, pods=4, seed=0))
 
     one = measure(1, shared=False)
     for pickers in (2, 4):
         several = measure(pickers, shared=True)
-        assert several.cache_hits >= one.cache_hits - 0.05
-        assert several.p90_ttft <= one.p90_ttft * 1.15
-    assert measure(4, shared=False).cache_hits < one.cache_hits - 0.05
+        assert several.cache_hit_share >= one.cache_hit_share - 0.05
+        assert several.ttft_seconds.p90 <= one.ttft_seconds.p90 * 1.15
+    assert measure(4, shared=False).cache_hit_share < one.cache_hit_share - 0.05
