@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 from pathlib import Path
 
 from aiohttp import web
@@ -56,7 +57,8 @@ class PredictorServer:
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
-            cause = os.strerror(error.errno or 0)
+            # asyncio words a failed bind at length, and the resolver's numbers are not the system's.
+            cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
             raise StartupError(f"cannot listen on {host}:{port} (--port): {cause}") from None
         loaded = list(self._predictor.models)
         fields = {"host": host, "port": port, "model_file": self._model_file, "loaded": loaded}

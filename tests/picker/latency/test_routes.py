@@ -1,8 +1,12 @@
+import errno
 import io
+import socket
 
 import pytest
+from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from picker.errors import StartupError
 from picker.latency.features import FeatureSet
 from picker.latency.routes import MAX_BODY_BYTES
 from picker.latency.server import PredictorServer
@@ -78,3 +82,19 @@ async def test_a_flush_drops_samples_and_keeps_the_model(client, server):
     status = await (await client.get("/data/status")).json()
     assert (status["training_data"]["ttft_samples"], status["test_data"]["ttft_samples"]) == (0, 50)
     await post(client, "/predict", ROW)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (socket.gaierror(socket.EAI_NONAME, "Name or service not known"), "Name or service not known"),
+        (OSError(errno.EADDRINUSE, "error while attempting to bind"), "Address already in use"),
+    ],
+)
+async def test_a_failure_to_listen_is_named_by_its_cause(server, monkeypatch, error, cause):
+    async def fail(_):
+        raise error
+
+    monkeypatch.setattr(web.TCPSite, "start", fail)
+    with pytest.raises(StartupError, match=f"cannot listen on 127.0.0.1:1 .*: {cause}$"):
+        await server.run("127.0.0.1", 1)
