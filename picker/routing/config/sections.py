@@ -49,7 +49,7 @@ def check_data_layer(root: Fields, roster: Roster) -> None:
             "peerDiscovery",
             "crossReplicaSyncerPluginRef",
             "crossReplicaSyncInterval",
-            because="the load of other replicas is read from the pods' metrics",
+            because="replicas share their load through --state-url",
         )
 
 

@@ -61,7 +61,7 @@ def _by_id(settings: Fields) -> Plugin:
 
 
 def affinity_scorer(parameters: Fields, shared: Shared) -> Plugin:
-    parameters.ignore("profileName", because="one profile runs for each request")
+    parameters.ignore("profileName", because="a session always follows the pod that replies")
     strategy = parameters.choice(
         "strategy", ("encoded_endpoint_header", "session_id"), "encoded_endpoint_header"
     )

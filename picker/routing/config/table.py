@@ -104,8 +104,11 @@ BUILDERS: dict[str, Builder] = {
         _inert("bodies are read by their path, and those of an unknown API pass through"),
         "passthrough-parser vllmhttp-parser sglanghttp-parser",
     ),
-    **_each(_inert("tokens are estimated from the text"), "token-producer tokenizer"),
-    **_each(_inert("the session plugins read their own header"), "session-id-producer"),
+    **_each(
+        _inert("tokens are estimated from the text, or come from the pods with --kv-events-port"),
+        "token-producer tokenizer",
+    ),
+    "session-id-producer": _inert("the session plugins read their own header"),
     **_each(
         _inert("no plugin here needs its events"), "endpoint-notification-source k8s-notification-source"
     ),
@@ -127,7 +130,7 @@ INSTEAD: dict[str, str] = {
     "utilization-filter": "use utilization-detector as a filter",
     "file-discovery": "use --endpoints-file, which reads the same file",
     "agent-identity": "use session-affinity-scorer with the session_id strategy",
-    "local-syncer": "remove it, and use the load of other replicas that each scrape shows",
+    "local-syncer": "remove it, and use --state-url to share load between replicas",
     **_each("gRPC bodies are not read; use openai-parser and an HTTP API", "vllmgrpc-parser vertexai-parser"),
     **_each(
         "use label-selector-filter, or a scorer of your own",
