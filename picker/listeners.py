@@ -12,8 +12,8 @@ from aiohttp import web
 
 from picker.errors import StartupError
 from picker.extproc import tls
-from picker.extproc.calls import Call, Methods, Server
-from picker.extproc.health import PROCESS_PATH, HealthService
+from picker.extproc.calls import PROCESS_PATH, Call, Methods, Server
+from picker.extproc.health import HealthService
 from picker.extproc.http2.flow import MessageLimits
 from picker.extproc.http2.server import Http2Server
 from picker.extproc.uploads import UploadBudget
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 TRANSPORTS = ("builtin", "grpcio")
 _ENVELOPE_BYTES = 2**20  # room for a message's headers and metadata beside a buffered body
 _HEALTH_MESSAGE_BYTES = 4096
+_HEALTH_HELD_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class Listeners:
         )
         # The kubelet's gRPC probe cannot speak TLS, so health has a plain port too.
         self._probes = self._new_server(
-            self.health.methods(), MessageLimits(_HEALTH_MESSAGE_BYTES, _ENVELOPE_BYTES)
+            self.health.methods(), MessageLimits(_HEALTH_MESSAGE_BYTES, _HEALTH_HELD_BYTES)
         )
 
     def _new_server(self, methods: Methods, limits: MessageLimits) -> Server:

@@ -51,7 +51,7 @@ class _Call(NamedTuple):
         return ApiError(self.verb, self.resource, status, cause)
 
 
-class _Line:
+class _WatchConnection:
     """Hangs up a watch's connection, even one that opens after the watch was given up."""
 
     def __init__(self) -> None:
@@ -133,10 +133,10 @@ class Cluster:
         }
         path = f"{resource.path()}?{urlencode(query)}"
         call = _Call("watch", resource, path, read_seconds=seconds + _TIMEOUT_SECONDS)
-        with contextlib.closing(_Line()) as line:
+        with contextlib.closing(_WatchConnection()) as connection:
             try:
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
-                    response = await self._attempt(call, lambda: line.hold(self._open(call)))
+                    response = await self._attempt(call, lambda: connection.hold(self._open(call)))
             except TimeoutError:
                 raise call.error(None, "timed out") from None
             yield self._changes(call, response)

@@ -30,7 +30,7 @@ class SelectorDiscovery:
         namespace: str,
         selector: Mapping[str, str],
         ports: Sequence[int],
-        resync_seconds: float = 30,
+        resync_seconds: float,
     ) -> None:
         self._selection = Selection(selector, tuple(ports))
         labels = {"labelSelector": ",".join(f"{key}={value}" for key, value in selector.items())}
@@ -58,7 +58,7 @@ class PoolDiscovery:
         namespace: str,
         name: str,
         group: str = POOL_GROUP,
-        resync_seconds: float = 30,
+        resync_seconds: float,
     ) -> None:
         self._cluster = cluster
         self._catalog = catalog

@@ -38,10 +38,10 @@ class Mirror(Generic[T]):
         resync_seconds: float,
         selectors: Mapping[str, str] | None = None,
     ) -> None:
-        self.resource = resource
         self.objects: dict[str, T] = {}  # by name
         self.installed = not resource.group  # a custom resource needs its CRD
         self._cluster = cluster
+        self._resource = resource
         self._shape = shape
         self._resync_seconds = resync_seconds
         self._selectors = selectors or {}
@@ -82,7 +82,7 @@ class Mirror(Generic[T]):
 
     async def _list_and_try_watch(self) -> None:
         if version := await self._list():
-            async with self._cluster.watch(self.resource, self._selectors, version, seconds=1):
+            async with self._cluster.watch(self._resource, self._selectors, version, seconds=1):
                 pass  # to learn now whether watching is allowed
 
     async def _list_and_watch(self, on_change: Callable[[], None]) -> None:
@@ -95,27 +95,27 @@ class Mirror(Generic[T]):
 
     async def _watch(self, version: str, on_change: Callable[[], None]) -> None:
         async with self._cluster.watch(
-            self.resource, self._selectors, version, self._resync_seconds
+            self._resource, self._selectors, version, self._resync_seconds
         ) as changes:
-            self._failures.worked(self.resource)
+            self._failures.worked(self._resource)
             async for change in changes:
                 if self._apply(change):
                     on_change()
 
     async def _list(self) -> str | None:
         """The version to watch from, or None if the CRD is not installed."""
-        if self.resource.group and not await self._is_installed():
+        if self._resource.group and not await self._is_installed():
             return None
-        listing = await self._cluster.list_all(self.resource, self._selectors)
+        listing = await self._cluster.list_all(self._resource, self._selectors)
         self.objects = {each.metadata.name: each for each in map(self._read, listing.objects) if each}
         return listing.version
 
     async def _is_installed(self) -> bool:
-        served = await self._cluster.serves(self.resource)
+        served = await self._cluster.serves(self._resource)
         if self.installed and not served:
             # An API server that has just started may not know its CRDs yet.
             await asyncio.sleep(min(self._resync_seconds, _MAX_PAUSE_SECONDS))
-            served = await self._cluster.serves(self.resource)
+            served = await self._cluster.serves(self._resource)
         self.installed = served
         return served
 
@@ -131,7 +131,7 @@ class Mirror(Generic[T]):
         try:
             return msgspec.convert(raw, self._shape)
         except msgspec.ValidationError as error:
-            where = {"resource": str(self.resource), "object": raw["metadata"]["name"]}
+            where = {"resource": str(self._resource), "object": raw["metadata"]["name"]}
             log.warning("malformed object ignored", extra={**where, "error": str(error)})
             return None
 

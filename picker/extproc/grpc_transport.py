@@ -51,7 +51,7 @@ def _credentials(certificate: Certificate) -> grpc.ServerCredentials:
         return grpc.ssl_server_certificate_configuration([certificate.pair])
 
     def before_handshake() -> grpc.ServerCertificateConfiguration | None:
-        return current() if certificate.renewed() else None
+        return current() if certificate.reload() else None
 
     return grpc.dynamic_ssl_server_credentials(current(), before_handshake)  # type: ignore[arg-type]
 

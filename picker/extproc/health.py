@@ -1,17 +1,14 @@
 """The gRPC health service, as calls that either transport can serve."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health_pb2
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from picker.extproc.calls import Call, CallError, Status
+from picker.extproc.calls import SERVICE_NAME, CallError, Methods, Status
 
-SERVICE_NAME = "envoy.service.ext_proc.v3.ExternalProcessor"
-PROCESS_PATH = f"/{SERVICE_NAME}/Process"
 # The names that gateways and upstream's probes ask for. "liveness" alone stays up during a drain.
 _READINESS_NAMES = ("", "readiness", "inference-extension", SERVICE_NAME)
-_Answer = health_pb2.HealthCheckResponse
 
 
 class _Unary:
@@ -33,17 +30,15 @@ class HealthService:
     def __init__(self) -> None:
         self.ready = False
 
-    def methods(self) -> Mapping[str, Callable[[], Call]]:
+    def methods(self) -> Methods:
         return {"/grpc.health.v1.Health/Check": lambda: _Unary(self._check)}
-
-    def _statuses(self) -> dict[str, _Answer]:
-        readiness = _Answer(status=_Answer.SERVING if self.ready else _Answer.NOT_SERVING)
-        return {"liveness": _Answer(status=_Answer.SERVING), **dict.fromkeys(_READINESS_NAMES, readiness)}
 
     def _check(self, request: bytes) -> bytes:
         try:
-            return self._statuses()[
-                health_pb2.HealthCheckRequest.FromString(request).service
-            ].SerializeToString()
-        except (KeyError, DecodeError):
-            raise CallError(Status.NOT_FOUND, "unknown service") from None
+            name = HealthCheckRequest.FromString(request).service
+        except DecodeError:
+            name = None
+        if name != "liveness" and name not in _READINESS_NAMES:
+            raise CallError(Status.NOT_FOUND, "unknown service")
+        serving = self.ready or name == "liveness"
+        return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING").SerializeToString()

@@ -33,8 +33,8 @@ class Certificate:
         self.pair = self._last_read = _read_key_pair(folder) if folder else self_signed_key_pair()
         self.context = _http2_context(self.pair, folder)
 
-    def renewed(self) -> bool:
-        """Looks for a new pair. One that is broken or half written leaves the old in force."""
+    def reload(self) -> bool:
+        """Whether it took up a new pair. One that is broken or half written leaves the old in force."""
         if self._watched is None:
             return False
         try:

@@ -23,15 +23,15 @@ class Stored(NamedTuple):
     parent: PodHash | None
     tokens: bytes  # four bytes each
     block_tokens: int
-    adapter: str = ""
-    unnamed_adapter: bool = False  # old releases give only a number, which no request carries
-    extra_keys: list[list[object]] | None = None  # for each block; None if the pod does not say
-    group: int = 0
+    adapter: str
+    unnamed_adapter: bool  # old releases give only a number, which no request carries
+    extra_keys: list[list[object]] | None  # for each block; None if the pod does not say
+    group: int
 
 
 class Removed(NamedTuple):
     hashes: list[PodHash]
-    group: int = 0
+    group: int
 
 
 class Cleared(NamedTuple):

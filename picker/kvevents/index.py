@@ -7,7 +7,7 @@ from itertools import takewhile
 from xxhash import xxh3_64_intdigest
 
 from picker.kvevents.events import Event, PodHash, Removed, Stored
-from picker.kvevents.tokens import TOKEN_BYTES, TokenPrompt, token_seed
+from picker.kvevents.tokens import TOKEN_BYTES, TokenPrompt, chain_seed
 
 MAX_BLOCKS = 262_144  # four million tokens in vLLM's smallest usual blocks
 MAX_SPECULATIVE_BLOCKS = 65_536
@@ -22,16 +22,18 @@ class ExactIndex:
         self._max_blocks = max_blocks
         self._named: dict[PodHash, tuple[int, int]] = {}  # our hash, and how many copies the pod has
         self._held: dict[int, int] = {}  # by our hash: how many names and guesses stand for it
-        self._guessed: dict[int, float] = {}  # when
+        self._guessed: dict[
+            int, float
+        ] = {}  # blocks of picks that the pod has yet to announce, and since when
         self._guesses: deque[tuple[float, list[int]]] = deque()  # oldest first
         self._queued_guesses = 0
         self._group: int | None = None
         self._block_tokens = 0
         self._tells_salts = self._hides_adapters = False
         self._now = 0.0
-        self._owed_since: float | None = None
-        self._silent = False
-        self._complete = False
+        self._owed_since: float | None = None  # the first new prompt sent since the pod's last event
+        self._silent = False  # it has owed an event for too long
+        self._complete = False  # no event that still matters was missed
         self._tokens_since_doubt = 0
         self.catching_up = False  # while a replay is under way
         self.gaps_total = 0
@@ -123,7 +125,7 @@ class ExactIndex:
         keys = [[key for key in each if key != event.adapter] for each in event.extra_keys or ()]
         if event.parent is None:
             salt = keys[0].pop() if keys and keys[0] and isinstance(keys[0][-1], str) else ""
-            block = token_seed("\0" if event.unnamed_adapter else event.adapter, str(salt))
+            block = chain_seed("\0" if event.unnamed_adapter else event.adapter, str(salt))
         elif event.parent in self._named:
             block = self._named[event.parent][0]
         else:

@@ -7,9 +7,13 @@ MAX_HASHED_BLOCKS = 16_384
 _MAX_BLOCK_SIZES = 4
 
 
-def token_seed(adapter: str, cache_salt: str) -> int:
-    """The base model is the empty adapter: its aliases share one cache, and events do not name it."""
-    name, salt = (text.encode(errors="surrogatepass") for text in (adapter, cache_salt))
+def chain_seed(model: str, cache_salt: str) -> int:
+    """Where a prompt's chain of hashes starts.
+
+    For real tokens `model` is the adapter. The base model's is empty: its aliases share one cache, and
+    events do not name it.
+    """
+    name, salt = (text.encode(errors="surrogatepass") for text in (model, cache_salt))
     return xxh3_64_intdigest(salt, xxh3_64_intdigest(name))
 
 
@@ -26,7 +30,7 @@ class TokenPrompt:
         """Of its full blocks. Pods may differ in block size, so each size is hashed on first use."""
         if (hashes := self._hashes.get(block_tokens)) is None:
             data, step = self._data, block_tokens * TOKEN_BYTES
-            seed = token_seed(self.adapter, self.cache_salt)
+            seed = chain_seed(self.adapter, self.cache_salt)
             starts = range(0, len(data) - step + 1, step)[:MAX_HASHED_BLOCKS]
             hashes = [seed := xxh3_64_intdigest(data[start : start + step], seed) for start in starts]
             if len(self._hashes) < _MAX_BLOCK_SIZES:

@@ -8,7 +8,7 @@ import zmq.asyncio
 
 from picker.kvevents.index import ExactIndex
 from picker.kvevents.subscriber import Subscriber
-from picker.pool.address import format_address, parse_address
+from picker.pool.address import with_port
 from picker.pool.endpoint import Endpoint
 from picker.pool.pool import Pool
 from picker.settings import KvEventSettings
@@ -67,4 +67,4 @@ def _url(endpoint: Endpoint, label: str, port: int | None) -> str | None:
             log.warning("a label is not a port", extra={"endpoint": endpoint.address, "label": label})
             return None
         port = int(text)
-    return f"tcp://{format_address(parse_address(endpoint.address)[0], port)}" if port else None
+    return f"tcp://{with_port(endpoint.address, port)}" if port else None

@@ -44,6 +44,11 @@ class Snapshot(NamedTuple):
     pool_prefill_share: float = 0.0  # the same, of the average pod
 
 
+def pod_type_of(role: str | None) -> int:
+    """0 for a pod that runs both stages."""
+    return POD_TYPES.index(role) if role in POD_TYPES else 0
+
+
 _FROM_TOKENS_IN_FLIGHT = (
     "prefill_tokens_in_flight",
     "decode_tokens_in_flight",

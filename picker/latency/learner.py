@@ -20,7 +20,8 @@ _MAX_LOG_DEVIATION = 10.0  # from the prior
 
 _ENDPOINT_MEMORY = 60.0  # spans
 _ENDPOINT_HALF_LIFE_SECONDS = 120.0
-_LEAST_DIFFERENCE = 0.12
+_LEAST_DIFFERENCE = 0.12  # of the log slowness, under which an endpoint counts as like the pool
+_MAX_SURPRISE = 1.5  # by which one span's log slowness can differ from the endpoint's mean
 
 
 class PoolCosts:
@@ -55,7 +56,7 @@ class _Slowness:
     def learn(self, error: float, weight: float) -> None:
         if weight > 0:
             self._weight = min(self._weight + weight, _ENDPOINT_MEMORY)
-            self._mean += max(-1.5, min(error - self._mean, 1.5)) * weight / self._weight
+            self._mean += max(-_MAX_SURPRISE, min(error - self._mean, _MAX_SURPRISE)) * weight / self._weight
 
     def fade(self, seconds: float) -> None:
         self._weight *= 0.5 ** (seconds / _ENDPOINT_HALF_LIFE_SECONDS)

@@ -37,9 +37,9 @@ class Contest(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, features: FeatureSet, models: Models | None = None) -> None:
+    def __init__(self, features: FeatureSet) -> None:
         self.features = features
-        self.models = models or {}  # replaced, never changed, so a request can keep those of its dispatch
+        self.models: Models = {}  # replaced, never changed, so a request can keep those of its dispatch
         self.samples_total: Counter[Measure] = Counter()
         self.contests_total: Counter[tuple[Measure, bool]] = Counter()  # by whether the new model won
         self.windows = {measure: SampleWindows() for measure in Measure}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from picker.latency.costs import Costs, attention_of
-from picker.latency.features import POD_TYPES, Snapshot
+from picker.latency.features import Snapshot, pod_type_of
 
 MAX_BULK_ROWS = 10_000
 # A row says nothing of its pod's speed, so the trees learn the pool's relative to this one.
@@ -41,7 +41,7 @@ class Query(Struct, kw_only=True):
             prefix_cache_score=self.prefix_cache_score,
             prefill_tokens_in_flight=prefill,
             decode_tokens_in_flight=decode,
-            pod_type=POD_TYPES.index(self.pod_type) if self.pod_type in POD_TYPES else 0,
+            pod_type=pod_type_of(self.pod_type),
             requests_in_flight=requests,
             base_step_seconds=_NOMINAL.step_seconds(requests + 1, prompt),
             own_prefill_seconds=_NOMINAL.prefill_seconds(uncached, attention_of(prompt, uncached)),

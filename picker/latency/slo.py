@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from picker.latency.costs import attention_of
-from picker.latency.features import POD_TYPES, Measure, Snapshot
+from picker.latency.features import Measure, Snapshot, pod_type_of
 from picker.latency.predictor import Models, Predictor
 from picker.load.demand import NO_TARGETS, Demand
 from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
+from picker.routing import scorers
 from picker.routing.policy import Candidate, Latency, Policy
 from picker.routing.roles import PREFILL_ONLY_ROLES, ROLE_LABEL
 
@@ -108,18 +109,17 @@ class SloRouting:
         ledger, report, costs = endpoint.ledger, endpoint.report, endpoint.speed.costs
         uncached = prompt_tokens - candidate.cached_tokens
         role = endpoint.spec.labels.get(ROLE_LABEL, "")
-        role = "prefill" if role in PREFILL_ONLY_ROLES else role
         recent_prefill = self._prefill.get(endpoint) or self._prefill_only.get(endpoint, _TimeShare())
         backlog = costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention)
         return Snapshot(
             kv_cache_percentage=report.kv_usage or 0.0,
             input_token_length=prompt_tokens,
             num_request_waiting=report.waiting or 0,
-            num_request_running=ledger.sequences if report.running is None else report.running,
+            num_request_running=scorers.running(endpoint),
             prefix_cache_score=candidate.cached_tokens / prompt_tokens,
             prefill_tokens_in_flight=ledger.prefill_tokens,
             decode_tokens_in_flight=ledger.decode_tokens,
-            pod_type=POD_TYPES.index(role) if role in POD_TYPES else 0,
+            pod_type=pod_type_of("prefill" if role in PREFILL_ONLY_ROLES else role),
             requests_in_flight=ledger.requests,
             base_step_seconds=costs.step_seconds(ledger.sequences + demand.sequences, prompt_tokens),
             own_prefill_seconds=costs.prefill_seconds(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
-from picker.kvevents.tokens import TokenPrompt
+from picker.kvevents.tokens import TokenPrompt, chain_seed
 from picker.load.lengths import OutputLengths
-from picker.load.prefix import MAX_BLOCKS_PER_PROMPT, BlockChain, chain_seed, hash_prompt
+from picker.load.prefix import MAX_BLOCKS_PER_PROMPT, BlockChain, hash_prompt
 from picker.payloads.request import Api, RequestPayload
 
 MAX_MODELS = 1000

@@ -41,16 +41,8 @@ class BlockChain(_Blocks):
         return bisect_left(hashes, True, lo=1, key=lambda block: block not in blocks)
 
 
-def blocks_for_each(endpoints: int) -> int:
+def max_blocks_per_endpoint(endpoints: int) -> int:
     return max(MAX_BLOCKS_PER_PROMPT, min(MAX_BLOCKS_PER_ENDPOINT, MAX_BLOCKS_PER_POOL // endpoints))
-
-
-def chain_seed(model: str, cache_salt: str) -> int:
-    return xxh3_64_intdigest(_encode(cache_salt), xxh3_64_intdigest(_encode(model)))
-
-
-def _encode(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
 
 
 def hash_prompt(prompt: Prompt, seed: int, tokens_per_byte: float) -> BlockChain:

@@ -1,7 +1,7 @@
 """Following a reply as it passes: how many tokens it has shown, and what usage it states."""
 
 from picker.payloads.events import Envelope, Event, decode_event
-from picker.payloads.sse import MAX_EVENT_BYTES, EventSplitter, read_fields
+from picker.payloads.sse import LF, MAX_EVENT_BYTES, EventSplitter, read_fields
 from picker.payloads.usage import Usage, UsageScanner, read_usage
 
 __all__ = ["ReplyReader", "Usage"]
@@ -44,7 +44,7 @@ class ReplyReader:
             if len(text) > MAX_EVENT_BYTES:
                 self._read_oversized(text)
                 continue
-            if text.startswith(b"data: ") and 10 not in text:  # nearly every event is this one line
+            if text.startswith(b"data: ") and LF not in text:  # nearly every event is this one line
                 data = text[6:]
             else:
                 name, data = read_fields(text)
@@ -62,9 +62,9 @@ class ReplyReader:
         if event.type in ("response.completed", "response.incomplete", "message_stop"):
             self.done = True
         if event.usage is not None:
-            self._settle(read_usage(event.usage, self.usage))
+            self._take_usage(read_usage(event.usage, self.usage))
         elif isinstance(event.response, Envelope):
-            self._settle(read_usage(event.response.usage, self.usage))
+            self._take_usage(read_usage(event.response.usage, self.usage))
         elif isinstance(event.message, Envelope) and (opening := read_usage(event.message.usage)):
             # Anthropic's opening event states an output of 1 before anything has been generated.
             self.usage = opening._replace(output_tokens=None)
@@ -73,9 +73,9 @@ class ReplyReader:
         """The closing event of the Responses API repeats the whole reply, with the usage near its end."""
         scanner = UsageScanner()
         scanner.feed(text[-MAX_EVENT_BYTES:])
-        self._settle(scanner.finish() or self.usage)
+        self._take_usage(scanner.finish() or self.usage)
 
-    def _settle(self, usage: Usage | None) -> None:
+    def _take_usage(self, usage: Usage | None) -> None:
         self.usage = usage
         if usage is not None and usage.output_tokens is not None:
             self._tokens = max(self._tokens, usage.output_tokens)

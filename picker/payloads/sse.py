@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 MAX_EVENT_BYTES = 512 * 1024
+LF, CR = b"\n\r"  # as integers, which bytes are searched for much faster
 
 
 class EventFields(NamedTuple):
@@ -25,7 +26,7 @@ class EventSplitter:
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if self._after_cr or 13 in chunk:
+        if self._after_cr or CR in chunk:
             chunk = self._with_plain_line_ends(chunk)
         events = (self._newline + chunk).split(b"\n\n")
         rest = events.pop()

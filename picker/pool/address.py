@@ -26,6 +26,11 @@ def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def with_port(address: str, port: int) -> str:
+    """Another port on the host of a canonical address."""
+    return f"{address.rpartition(':')[0]}:{port}"
+
+
 def quote(text: str) -> str:
     """For messages: on one line, short, and without the password that a URL may carry."""
     text = text if "@" not in text else "...@" + text.rpartition("@")[2]

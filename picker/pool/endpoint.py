@@ -10,10 +10,9 @@ from picker.latency.learner import EndpointCosts, PoolCosts
 from picker.load.ledger import Census, Lease, LeaseLimits, Ledger
 from picker.load.prefix import BlockChain, PrefixIndex
 from picker.pool.health import EjectionRules, Health
-from picker.pool.report import PodReport, ServedModels
+from picker.pool.report import NO_REPORT, PodReport, ServedModels
 from picker.pool.spec import EndpointSpec
 
-NO_REPORT = PodReport()
 _TRANSIT_SECONDS = 0.02  # a foreign lease may be this much older than it seems
 
 

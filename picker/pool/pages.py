@@ -6,16 +6,13 @@ from math import prod
 
 from picker.payloads import json_text
 from picker.pool.engines import ENGINES, Engine
-from picker.pool.report import PodReport, ServedModels
+from picker.pool.report import NO_REPORT, PodReport, ServedModels
 from picker.pool.series import Sample, Series, find_samples
-
-__all__ = ["ENGINES", "METRICS_PATHS", "read_metrics", "read_models"]
 
 METRICS_PATHS: tuple[str, ...] = ("/metrics", "/prometheus/metrics")
 MAX_NAMES = 4096
 MAX_NAME_CHARS = 512
 
-_NO_FIGURES = PodReport()
 _NO_SAMPLE = Sample(b"", 0.0)
 
 
@@ -25,7 +22,7 @@ def read_metrics(
     """None if the page has none of our figures. Unless `engine` is a key of `engines`, each is tried."""
     page = b"".join((b"\n", page, b"\n"))
     for candidate in (engines[engine],) if engine and engine in engines else engines.values():
-        if (report := _read_report(page, candidate)) != _NO_FIGURES:
+        if (report := _read_report(page, candidate)) != NO_REPORT:
             return report
     return None
 

@@ -6,17 +6,22 @@ from collections.abc import Iterable
 
 from picker.latency.learner import PoolCosts
 from picker.load.ledger import LeaseLimits
-from picker.load.prefix import blocks_for_each
+from picker.load.prefix import max_blocks_per_endpoint
 from picker.pool.endpoint import Endpoint, PrefixChange
 from picker.pool.health import EjectionRules
 from picker.pool.spec import EndpointSpec
 
 log = logging.getLogger(__name__)
 
+STALE_AFTER_SECONDS = 2.0
+
 
 class Pool:
     def __init__(
-        self, limits: LeaseLimits, stale_after_seconds: float = 2.0, ejection: EjectionRules | None = None
+        self,
+        limits: LeaseLimits,
+        stale_after_seconds: float = STALE_AFTER_SECONDS,
+        ejection: EjectionRules | None = None,
     ) -> None:
         self._ejection = ejection or EjectionRules()
         self._ejected: set[Endpoint] = set()
@@ -63,7 +68,7 @@ class Pool:
                 self._ready[address] = returning or self._new_endpoint(spec, now)
                 log.info("endpoint added", extra={"endpoint": address})
             self._ready[address].spec = spec
-            self._ready[address].prefixes.max_blocks = blocks_for_each(len(wanted))
+            self._ready[address].prefixes.max_blocks = max_blocks_per_endpoint(len(wanted))
 
     def _new_endpoint(self, spec: EndpointSpec, now: float) -> Endpoint:
         endpoint = Endpoint(spec, self._limits, self._costs, self._ejection, now)

@@ -17,6 +17,9 @@ class PodReport:
     max_adapters: int | None = None
 
 
+NO_REPORT = PodReport()
+
+
 @dataclass(frozen=True, slots=True)
 class ServedModels:
     """One answer from /v1/models."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from picker.pool.address import format_address, parse_address
+from picker.pool.address import with_port
 from picker.pool.endpoint import Endpoint
 from picker.pool.pages import METRICS_PATHS, read_metrics, read_models
 from picker.pool.pod_metrics import PodMetricsSettings
@@ -23,7 +23,7 @@ MAX_PAGE_BYTES = 8 * 2**20
 _TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _RETRY_SECONDS = 1.0
 _LIST_MODELS_SECONDS = 10.0
-_CALM_SLOWDOWN = 5
+_CALM_SLOWDOWN = 5  # times the interval, while scrapes have little to add
 _ROOMY_KV_USAGE = 0.7
 
 
@@ -147,25 +147,27 @@ class Scraper:
 
     async def _follow_models(self, endpoint: Endpoint) -> None:
         while True:
-            misses = self._pool.unknown_model_requests_total
+            unknown_before = self._pool.unknown_model_requests_total
             page = await self._fetch(endpoint, "/v1/models")
             if page is not None:
                 endpoint.models = read_models(page)
             self._unasked.discard(endpoint)
-            due = time.monotonic() + _LIST_MODELS_SECONDS
+            await self._until_models_may_differ(endpoint, unknown_before)
+
+    async def _until_models_may_differ(self, endpoint: Endpoint, unknown_before: int) -> None:
+        """Returns early after an outage, or when a request names a model that may be newly loaded."""
+        due, was_down = time.monotonic() + _LIST_MODELS_SECONDS, not endpoint.reachable
+        await asyncio.sleep(self._settings.interval_seconds if was_down else _RETRY_SECONDS)
+        while not was_down and time.monotonic() < due:
+            if self._pool.unknown_model_requests_total != unknown_before:
+                return
             was_down = not endpoint.reachable
-            await asyncio.sleep(self._settings.interval_seconds if was_down else _RETRY_SECONDS)
-            # Ask early after a restart, or when a request names a model that may be newly loaded.
-            while (
-                not was_down and time.monotonic() < due and misses == self._pool.unknown_model_requests_total
-            ):
-                was_down = not endpoint.reachable
-                await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _url(self, endpoint: Endpoint, path: str, port: int | None) -> str:
         source = self._settings.pod_metrics
         if port is not None:
-            return f"{source.scheme}://{format_address(parse_address(endpoint.address)[0], port)}{path}"
+            return f"{source.scheme}://{with_port(endpoint.address, port)}{path}"
         # The scheme of a separate metrics port says nothing about the serving port.
         return f"{'http' if source.port else source.scheme}://{endpoint.address}{path}"
 

@@ -10,6 +10,7 @@ from picker.load.prefix import BlockChain
 VERSION = 1  # the first byte of every message
 MAX_COUNT = 2**32 - 1
 MAX_SECONDS = 1e9
+_HASH_BYTES, _OFFSET_BYTES = 8, 4
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
@@ -67,7 +68,8 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
     token_offsets: bytes
 
     def __post_init__(self) -> None:
-        if len(self.hashes) % 8 or len(self.token_offsets) != len(self.hashes) // 2 + 4:
+        blocks, stray_bytes = divmod(len(self.hashes), _HASH_BYTES)
+        if stray_bytes or len(self.token_offsets) != (blocks + 1) * _OFFSET_BYTES:
             raise ValueError("hashes and offsets do not pair up")
 
     @classmethod
@@ -77,7 +79,7 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
         return cls(instance, withdrawn, hashes, struct.pack(f"<{blocks + 1}I", *chain.token_offsets))
 
     def chain(self) -> BlockChain:
-        blocks = len(self.hashes) // 8
+        blocks = len(self.hashes) // _HASH_BYTES
         offsets = list(struct.unpack(f"<{blocks + 1}I", self.token_offsets))
         if offsets != sorted(offsets):
             raise UnreadableError("malformed")

@@ -22,6 +22,7 @@ MAX_PEERS = 64
 MAX_CHANGES_PER_TICK = 1024
 MAX_UNSENT_BYTES = 4 << 20
 PLACEMENTS_MESSAGE_BYTES = 32 << 10  # so that applying one holds up no stream for long
+_PLACEMENT_OVERHEAD_BYTES = 128  # a generous allowance for its address, uid and framing
 
 
 class Replica:
@@ -116,4 +117,4 @@ class Replica:
 
 
 def _size(placement: Placement) -> int:
-    return 128 + len(placement.hashes) + len(placement.token_offsets)
+    return _PLACEMENT_OVERHEAD_BYTES + len(placement.hashes) + len(placement.token_offsets)

@@ -10,7 +10,12 @@ from picker.routing import scorers
 from picker.routing.policy import Candidate, Latency, Policy, Weighted
 
 UPSTREAM_SCRAPE_INTERVAL_SECONDS = 0.05
-GIE_PREFIX_TOKENS = 4096
+# Upstream's defaults, which its plugins in a config share.
+GIE_BLOCK_TOKENS, GIE_PREFIX_BLOCKS = 16, 256
+GIE_PREFIX_TOKENS = GIE_PREFIX_BLOCKS * GIE_BLOCK_TOKENS
+LLM_D_WARM_SHARE = 0.8
+LLM_D_PREFILL_TOKENS_PER_SECOND = 15_928
+LLM_D_MAX_PENALTY_SECONDS = 18
 
 
 def _minimise(cost: Callable[[Demand, Candidate], float]) -> list[Weighted]:
@@ -89,25 +94,26 @@ class OwnIndex:
 
 def gie(*, capped: bool) -> Policy:
     load = [Weighted(scorers.queue, 2), Weighted(scorers.kv_cache, 2)]
-    if not capped:
-        return Policy([Weighted(scorers.prefix_cache, 3), *load], (), (), UPSTREAM_SCRAPE_INTERVAL_SECONDS)
-    index = OwnIndex(prompt_limit=GIE_PREFIX_TOKENS)
-    return Policy([Weighted(index.matched_shares, 3), *load], (), [index], UPSTREAM_SCRAPE_INTERVAL_SECONDS)
+    index = OwnIndex(prompt_limit=GIE_PREFIX_TOKENS) if capped else None
+    return Policy(
+        [Weighted(index.matched_shares if index else scorers.prefix_cache, 3), *load],
+        observers=[index] if index else [],
+        scrape_interval_seconds=UPSTREAM_SCRAPE_INTERVAL_SECONDS,
+    )
 
 
 def llm_d(*, decode_bound: bool) -> Policy:
     """Sticky until saturated. Its operator chooses the load measure that suits the traffic."""
-    warm_share, tokens_per_second, max_penalty_seconds = 0.8, 15_928, 18
 
     def stay_warm(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
-        warm = [each for each in candidates if each.cached_tokens >= warm_share * demand.prompt_tokens]
+        warm = [each for each in candidates if each.cached_tokens >= LLM_D_WARM_SHARE * demand.prompt_tokens]
         if len(warm) in (0, len(candidates)):
             return candidates
         warm_wait, any_wait = (
-            min(endpoint.ledger.prefill_tokens for endpoint, _ in group) / tokens_per_second
+            min(endpoint.ledger.prefill_tokens for endpoint, _ in group) / LLM_D_PREFILL_TOKENS_PER_SECOND
             for group in (warm, candidates)
         )
-        return candidates if warm_wait - any_wait > max_penalty_seconds else warm
+        return candidates if warm_wait - any_wait > LLM_D_MAX_PENALTY_SECONDS else warm
 
     return Policy(_minimise(_requests if decode_bound else _prefill_after_pick), [stay_warm])
 

@@ -26,6 +26,8 @@ CONNECTION_WINDOW = 16 * 2**20
 RESETS_PER_SECOND = 5000
 _RESIZES_PER_RESET = 16  # a new initial window visits every open stream, so it draws on the same allowance
 _DRAIN_PING = b"draining"
+_UNKNOWN_METHOD = header_blocks.trailers(Status.UNIMPLEMENTED, "unknown method", alone=True)
+_NOT_GRPC = header_blocks.response_head(415)
 
 
 @dataclass(slots=True)
@@ -208,12 +210,13 @@ class Connection:
             self.streams.feed(stream, b"", 0, last=True)
 
     def _open(self, stream_id: int, head: header_blocks.RequestHead) -> Stream | None:
-        code = Code.REFUSED_STREAM
-        if self._final_stream_id is None and len(self.streams.open) < self._max_streams:
-            if head.is_grpc and head.path in self._methods:
-                return self.streams.start(stream_id, self._methods[head.path]())
-            unknown_method = header_blocks.trailers(Status.UNIMPLEMENTED, "unknown method", alone=True)
-            block, code = unknown_method if head.is_grpc else header_blocks.response_head(415), Code.NO_ERROR
+        """None if it is refused."""
+        if self._final_stream_id is not None or len(self.streams.open) >= self._max_streams:
+            code = Code.REFUSED_STREAM
+        elif head.is_grpc and head.path in self._methods:
+            return self.streams.start(stream_id, self._methods[head.path]())
+        else:
+            code, block = Code.NO_ERROR, _UNKNOWN_METHOD if head.is_grpc else _NOT_GRPC
             self._out.append(frames.frame(frames.HEADERS, frames.END_HEADERS | END_STREAM, stream_id, block))
         self._out.append(frames.word_frame(frames.RST_STREAM, stream_id, code))
         self._count_reset()

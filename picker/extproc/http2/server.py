@@ -164,7 +164,7 @@ def _reloading_context(certificate: Certificate) -> ssl.SSLContext:
     def before_handshake(
         connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: ssl.SSLSocket
     ) -> None:
-        certificate.renewed()
+        certificate.reload()
         connection.context = certificate.context
 
     first = certificate.context

@@ -6,6 +6,7 @@ from random import Random
 from picker.errors import RejectedError
 from picker.extproc.headers import DESTINATION
 from picker.load.demand import Demand
+from picker.pool.address import with_port
 from picker.pool.endpoint import Endpoint
 from picker.routing.config.fields import Fields
 from picker.routing.config.plugin import Handler, Plugin, Shared
@@ -27,7 +28,7 @@ def data_parallel(parameters: Fields, shared: Shared) -> Plugin:
     port = parameters.whole("primaryPort", 8000, least=1, most=65_535)
 
     def divert(demand: Demand, endpoint: Endpoint) -> Mapping[str, str]:
-        return {DESTINATION: f"{endpoint.address.rpartition(':')[0]}:{port}", RANK_HEADER: endpoint.address}
+        return {DESTINATION: with_port(endpoint.address, port), RANK_HEADER: endpoint.address}
 
     return Plugin(handler=Handler(), request_marker=divert)
 

@@ -10,6 +10,7 @@ from picker.routing.policy import Candidate
 from picker.routing.roles import ROLE_LABEL
 
 _RANGE = re.compile(r" *([0-9]{1,12}) *- *([0-9]{1,12}) *")
+_EDGE_FIT = 0.3  # a prompt inside a pod's range scores above this, and one outside it below
 
 _Test = Callable[[Mapping[str, str]], bool]
 
@@ -60,17 +61,19 @@ def context_length(parameters: Fields, shared: Shared) -> Plugin:
         return [_fit(endpoint.spec.labels.get(label), demand.prompt_tokens) for endpoint, _ in candidates]
 
     def keep(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
-        return [each for each, fit in zip(candidates, score(demand, candidates), strict=True) if fit > 0.3]
+        return [
+            each for each, fit in zip(candidates, score(demand, candidates), strict=True) if fit > _EDGE_FIT
+        ]
 
     return Plugin(scorer=score, filter=keep if parameters.flag("enableFiltering", False) else None)
 
 
 def _fit(span: str | None, tokens: int) -> float:
-    """Above 0.3 inside the range, and more if that is narrow; below 0.3 outside, and less if far."""
+    """Inside the range, more if that is narrow; outside it, less if far."""
     if span is None:
         return 0.5
     if not (match := _RANGE.fullmatch(span)) or (low := int(match[1])) > (high := int(match[2])):
         return 0.0
     if low <= tokens <= high:
-        return 0.3 + 0.7 / (1 + (high - low) / 10_000)
-    return 0.3 / (1 + max(low - tokens, tokens - high) / 1000)
+        return _EDGE_FIT + (1 - _EDGE_FIT) / (1 + (high - low) / 10_000)
+    return _EDGE_FIT / (1 + max(low - tokens, tokens - high) / 1000)

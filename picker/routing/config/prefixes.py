@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from picker.latency.features import Measure
 from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
+from picker.routing import baselines
 from picker.routing.baselines import OwnIndex
 from picker.routing.cached import matched_tokens_on
 from picker.routing.config.document import did_you_mean, quote
@@ -23,15 +24,15 @@ _PRODUCER_PARAMETERS = (
     "blockSize",
     "hashBlockSize",
 )
-_GIE_LIMITS, _LLM_D_LIMITS = (256, 0), (2048, 131_072)  # blocks, tokens
-_BLOCK_TOKENS, _LLM_D_LEAST_BLOCK_TOKENS = 16, 64
+_LLM_D_PREFIX_BLOCKS, _LLM_D_PREFIX_TOKENS = 2048, 131_072
+_LLM_D_LEAST_BLOCK_TOKENS = 64
 
 
-def _matcher(limit_tokens: int | None, own: OwnIndex | None = None) -> Matcher:
+def _matcher(limit_tokens: int, own: OwnIndex | None = None) -> Matcher:
     """Unless it has an index of its own it reads the endpoints', which outlive a reload."""
 
     def match(demand: Demand, candidates: Sequence[Candidate]) -> list[Match]:
-        chains = [chain.head(limit_tokens) if limit_tokens else chain for chain in demand.chains]
+        chains = [chain.head(limit_tokens) for chain in demand.chains]
         total = sum(chain.token_offsets[-1] for chain in chains) or 1
         if own:
             return [Match(round(share * total), share) for share in own.matched_shares(demand, candidates)]
@@ -42,11 +43,13 @@ def _matcher(limit_tokens: int | None, own: OwnIndex | None = None) -> Matcher:
 
 
 def approximate_producer(parameters: Fields, shared: Shared) -> Plugin:
-    blocks, tokens = _LLM_D_LIMITS if shared.llm_d else _GIE_LIMITS
-    block_tokens = parameters.whole("blockSizeTokens", 0) or _BLOCK_TOKENS
+    blocks = _LLM_D_PREFIX_BLOCKS if shared.llm_d else baselines.GIE_PREFIX_BLOCKS
+    block_tokens = parameters.whole("blockSizeTokens", 0) or baselines.GIE_BLOCK_TOKENS
     if shared.llm_d:
         block_tokens = max(block_tokens, _LLM_D_LEAST_BLOCK_TOKENS)
-    limit = token_limit = parameters.whole("maxPrefixTokensToMatch", tokens)
+    limit = token_limit = parameters.whole(
+        "maxPrefixTokensToMatch", _LLM_D_PREFIX_TOKENS if shared.llm_d else 0
+    )
     if token_limit:
         parameters.ignore("maxPrefixBlocksToMatch", because=f"maxPrefixTokensToMatch, at {limit}, wins")
     else:
@@ -98,13 +101,14 @@ def matcher_for(parameters: Fields, shared: Shared) -> Matcher:
         )
     if shared.matchers and not name:
         return next(iter(shared.matchers.values()))
-    return _matcher(_LLM_D_LIMITS[1] if shared.llm_d else _GIE_LIMITS[0] * _BLOCK_TOKENS)
+    return _matcher(_LLM_D_PREFIX_TOKENS if shared.llm_d else baselines.GIE_PREFIX_TOKENS)
 
 
 def precise_scorer(parameters: Fields, shared: Shared) -> Plugin:
     precise_producer(parameters, shared)
-    match = shared.matchers[parameters.place]
-    return Plugin(scorer=lambda demand, candidates: [share for _, share in match(demand, candidates)])
+    return Plugin(
+        scorer=lambda demand, candidates: [share for _, share in _match_precisely(demand, candidates)]
+    )
 
 
 def cache_scorer(parameters: Fields, shared: Shared) -> Plugin:
@@ -126,12 +130,16 @@ def cache_scorer(parameters: Fields, shared: Shared) -> Plugin:
 
 def affinity_filter(parameters: Fields, shared: Shared) -> Plugin:
     match = matcher_for(parameters, shared)
-    threshold = parameters.number("affinityThreshold", 0.8, most=1)
+    threshold = parameters.number("affinityThreshold", baselines.LLM_D_WARM_SHARE, most=1)
     exploration = parameters.number("explorationProbability", 0 if shared.llm_d else 0.01, most=1)
-    max_penalty = parameters.number("maxTTFTPenaltyMs", 18_000 if shared.llm_d else 5000) / 1000
-    sources = ("latencyPredictor", "prefillThroughput")
-    predicts = parameters.choice("ttftSource", sources, sources[shared.llm_d]) == sources[0]
-    throughput = parameters.number("peakPrefillThroughput", 15_928, least=1)
+    default_penalty = baselines.LLM_D_MAX_PENALTY_SECONDS if shared.llm_d else 5
+    max_penalty = parameters.number("maxTTFTPenaltyMs", default_penalty * 1000) / 1000
+    default_source = "prefillThroughput" if shared.llm_d else "latencyPredictor"
+    source = parameters.choice("ttftSource", ("latencyPredictor", "prefillThroughput"), default_source)
+    predicts = source == "latencyPredictor"
+    throughput = parameters.number(
+        "peakPrefillThroughput", baselines.LLM_D_PREFILL_TOKENS_PER_SECOND, least=1
+    )
 
     def ttfts(demand: Demand, candidates: Sequence[Candidate]) -> list[float] | None:
         if predicts:

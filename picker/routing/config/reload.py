@@ -10,6 +10,8 @@ from picker.routing.config.loader import ConfigError, PickerConfig, load_content
 
 log = logging.getLogger(__name__)
 
+_IGNORED = "config file ignored; the last good one stays"
+
 
 async def watch_config(
     path: Path, apply: Callable[[PickerConfig], None], in_force: PickerConfig | None = None
@@ -23,8 +25,6 @@ async def watch_config(
             # In a thread, since it may import a user's scorer.
             apply(await asyncio.to_thread(load_content, content))
         except (ConfigError, OSError) as error:
-            log.error(
-                "config file ignored; the last good one stays", extra={"file": str(path), "error": str(error)}
-            )
+            log.error(_IGNORED, extra={"file": str(path), "error": str(error)})
         except Exception:
-            log.exception("config file ignored; the last good one stays", extra={"file": str(path)})
+            log.exception(_IGNORED, extra={"file": str(path)})

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.kvevents.events import Cleared, Removed, read_batch
+from picker.kvevents.events import Cleared, Event, Removed, read_batch
 from picker.kvevents.index import ExactIndex
 from tests.picker.kvevents.support import batch, prompt, removed, stored
 
@@ -21,7 +21,7 @@ def test_the_array_and_map_forms_read_alike():
     arrays = [["BlockStored", [-1], 0, [0, 1, 2, 3], 4], ["BlockRemoved", [b"a"]], ["AllBlocksCleared"]]
     maps = [stored([-1]), removed(b"a"), {"type": "AllBlocksCleared"}]
     events = read_batch(batch(*arrays))
-    assert events[1:] == [Removed([b"a"]), Cleared()]
+    assert events[1:] == [Removed([b"a"], group=0), Cleared()]
     assert events == read_batch(batch(*maps)) == read_batch(msgspec.msgpack.encode({"events": maps}))
 
 
@@ -36,13 +36,15 @@ def test_a_broken_batch_is_unreadable(payload):
 
 
 @given(st.binary() | VALUES.map(msgspec.msgpack.encode))
-def test_no_payload_raises(payload):
-    read_batch(payload)
+def test_any_payload_gives_events_or_is_unreadable(payload):
+    assert all(isinstance(each, Event) for each in read_batch(payload) or ())
 
 
 @given(st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2))
 def test_no_field_value_breaks_the_reader_or_the_index(fields):
-    ExactIndex().apply(read_batch(batch(stored([1]) | fields, removed(1) | fields)) or ())
+    index = ExactIndex()
+    index.apply(read_batch(batch(stored([1]) | fields, removed(1) | fields)) or ())
+    assert len(index) == 0
 
 
 def test_frames_recorded_from_vllm_give_its_cache(shared_data):

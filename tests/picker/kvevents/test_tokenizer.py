@@ -5,10 +5,8 @@ import pytest
 
 from picker.kvevents.index import ExactIndex
 from picker.kvevents.tokenizer import MAX_CONCURRENT, Tokenizer
-from picker.load.ledger import LeaseLimits
 from picker.payloads.reader import read_request
-from picker.pool.pool import Pool
-from picker.pool.spec import EndpointSpec
+from tests.picker.fixtures import new_router
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"a": 1}}
 
@@ -16,8 +14,7 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "chat_tem
 class Pod:
     def __init__(self, reply, timeout=30):
         self.reply, self.questions = reply, []
-        pool = Pool(LeaseLimits())
-        pool.update([EndpointSpec("127.0.0.1:1")], 0)
+        pool = new_router().pool
         pool.ready[0].exact = ExactIndex()
         pool.ready[0].exact.reset(complete=True)
         self.tokenizer = Tokenizer(pool, self.post, timeout)

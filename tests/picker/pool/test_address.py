@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.pool.address import EndpointsError, format_address, parse_address
+from picker.pool.address import EndpointsError, format_address, parse_address, with_port
 
 
 @pytest.mark.parametrize(
@@ -66,3 +66,7 @@ def test_any_text_is_refused_or_reaches_a_fixed_point(host, port):
     except EndpointsError:
         return
     assert parse_address(format_address(*parsed)) == parsed
+
+
+def test_another_port_keeps_the_host_as_it_is_written():
+    assert [with_port(each, 9) for each in ("10.0.0.1:80", "[fd00::1]:80")] == ["10.0.0.1:9", "[fd00::1]:9"]

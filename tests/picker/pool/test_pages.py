@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from picker.pool.pages import ENGINES, MAX_NAME_CHARS, MAX_NAMES, read_metrics, read_models
+from picker.pool.engines import ENGINES
+from picker.pool.pages import MAX_NAME_CHARS, MAX_NAMES, read_metrics, read_models
 from picker.pool.report import PodReport, ServedModels
 from tests.picker.payloads.strategies import json_values
 

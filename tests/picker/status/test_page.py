@@ -42,7 +42,9 @@ def render(tmp_path):
 
 async def test_the_page_explains_the_request_that_is_looked_for_and_escapes_what_clients_send(render):
     model = SimpleNamespace(predict=lambda _: Forecast(np.array([0.2]), np.array([0.3])))
-    watched = Watched(slo=SloRouting(Predictor(FeatureSet.from_environment({}), {Measure.TTFT: model})))
+    predictor = Predictor(FeatureSet())
+    predictor.settle(Measure.TTFT, model)
+    watched = Watched(slo=SloRouting(predictor))
     watched.finish(first := watched.route(tokens(4000, model=HOSTILE), "another-request"))
     watched.finish(watched.route(tokens(4100, model=HOSTILE), HOSTILE))
     watched.queue = [

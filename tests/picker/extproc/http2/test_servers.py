@@ -11,8 +11,9 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from picker.extproc import wire_pb2 as wire
+from picker.extproc.calls import PROCESS_PATH
 from picker.extproc.grpc_transport import GrpcioServer
-from picker.extproc.health import PROCESS_PATH, HealthService
+from picker.extproc.health import HealthService
 from picker.extproc.http2 import frames, server
 from picker.extproc.tls import Certificate
 from picker.listeners import TRANSPORTS
