@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 
 from picker.cluster.client import connect
+from picker.cluster.discovery import PoolDiscovery, SelectorDiscovery
 from picker.cluster.resources import Resource
 from tests.waiting import DEADLINE_SECONDS, eventually
 
 POOL_GROUP = "inference.networking.k8s.io"
 OLD_GROUP, NEW_GROUP = "inference.networking.x-k8s.io", "llm-d.ai"
 LABELS = {"app": "model"}
+A, B = "127.0.0.2", "127.0.0.3"  # the IPs of two pods
 READ = ["get", "list", "watch"]
 NEVER = 3600  # as a resync interval, it leaves only the watch to deliver a change
 _RBAC = "rbac.authorization.k8s.io"
@@ -35,6 +37,16 @@ def ready(status=True):
 
 def at(ip):
     return {"podIP": ip, "podIPs": [{"ip": ip}] if ip else None}
+
+
+def by_selector(client, selector=LABELS, ports=(8000,), resync_seconds=NEVER):
+    where = {"namespace": client.namespace, "selector": selector, "ports": ports}
+    return SelectorDiscovery(client, **where, resync_seconds=resync_seconds)
+
+
+def by_pool(client, catalog, resync_seconds=NEVER):
+    where = {"namespace": client.namespace, "name": "pool"}
+    return PoolDiscovery(client, catalog, **where, resync_seconds=resync_seconds)
 
 
 class Follower:

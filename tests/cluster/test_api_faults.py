@@ -7,33 +7,24 @@ import pytest
 
 from picker.cluster import credentials
 from picker.cluster.client import connect
-from picker.cluster.discovery import PoolDiscovery, SelectorDiscovery
 from picker.errors import StartupError
 from picker.routing.catalog import Catalog
 from tests.cluster.tenant import (
     DISCOVERY,
-    LABELS,
     NEVER,
     NEW_GROUP,
     OLD_GROUP,
     PODS,
     POOL_GROUP,
     POOLS,
+    A,
+    B,
+    by_pool,
+    by_selector,
     catalog_rule,
     rule,
 )
 from tests.waiting import eventually
-
-A, B = "127.0.0.2", "127.0.0.3"
-
-
-def by_selector(client, resync_seconds=NEVER, selector=LABELS):
-    where = {"namespace": client.namespace, "selector": selector, "ports": [8000]}
-    return SelectorDiscovery(client, **where, resync_seconds=resync_seconds)
-
-
-def by_pool(client, catalog):
-    return PoolDiscovery(client, catalog, namespace=client.namespace, name="pool", resync_seconds=NEVER)
 
 
 def logged(caplog, text):
@@ -46,7 +37,7 @@ async def test_a_pod_that_is_deleted_behind_a_broken_watch_leaves(tenant, proxy,
     tenant.add_pod("a", A)
     # Only silence has to wait for the resync. The others can be seen, and bring the list forward.
     resync_seconds = 0.5 if fault == "silent" else NEVER
-    follower = await tenant.follow(by_selector(tenant.connect(url=proxy.url), resync_seconds))
+    follower = await tenant.follow(by_selector(tenant.connect(url=proxy.url), resync_seconds=resync_seconds))
     tenant.add_pod("b", B)
     await follower.sees(f"{A}:8000", f"{B}:8000")
     await eventually(lambda: bool(proxy.watches))

@@ -3,30 +3,30 @@
 import pytest
 
 from picker.cluster import client
-from picker.cluster.discovery import PoolDiscovery, SelectorDiscovery
 from picker.pool.spec import EndpointSpec
 from picker.routing.catalog import Catalog, RewriteRule
-from tests.cluster.tenant import DISCOVERY, LABELS, NEVER, NEW_GROUP, OLD_GROUP, PODS, POOLS, at, ready
+from tests.cluster.tenant import (
+    DISCOVERY,
+    LABELS,
+    NEW_GROUP,
+    OLD_GROUP,
+    PODS,
+    POOLS,
+    A,
+    B,
+    at,
+    by_pool,
+    by_selector,
+    ready,
+)
 from tests.waiting import eventually
-
-A, B = "127.0.0.2", "127.0.0.3"
-
-
-def by_selector(tenant, ports=(8000,)):
-    where = {"namespace": tenant.namespace, "selector": LABELS, "ports": ports}
-    return SelectorDiscovery(tenant.connect(), **where, resync_seconds=NEVER)
-
-
-def by_pool(tenant, catalog, resync_seconds=NEVER):
-    where = {"namespace": tenant.namespace, "name": "pool"}
-    return PoolDiscovery(tenant.connect(), catalog, **where, resync_seconds=resync_seconds)
 
 
 async def test_every_target_port_is_an_endpoint_until_an_annotation_says_otherwise(tenant):
     await tenant.grant(PODS)
     uid = tenant.add_pod("a", A)["metadata"]["uid"]
     tenant.add_pod("stranger", B, labels={"app": "other"})
-    follower = await tenant.follow(by_selector(tenant, [8000, 8001]))
+    follower = await tenant.follow(by_selector(tenant.connect(), ports=[8000, 8001]))
     ranks = [EndpointSpec(f"{A}:800{i}", uid, LABELS, f"a-rank-{i}", tenant.namespace) for i in range(2)]
     assert follower.history[0] == ranks
     tenant.set_metadata("a", annotations={"inference.networking.k8s.io/active-ports": "8001"})
@@ -46,7 +46,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 async def test_a_pod_leaves(tenant, change):
     await tenant.grant(PODS)
-    follower = await tenant.follow(by_selector(tenant))
+    follower = await tenant.follow(by_selector(tenant.connect()))
     tenant.add_pod("a", A)
     tenant.add_pod("b", B)
     await follower.sees(f"{A}:8000", f"{B}:8000")
@@ -57,7 +57,7 @@ async def test_a_pod_leaves(tenant, change):
 async def test_a_pod_changes_its_address_and_its_labels(tenant):
     await tenant.grant(PODS)
     tenant.add_pod("a", A)
-    follower = await tenant.follow(by_selector(tenant))
+    follower = await tenant.follow(by_selector(tenant.connect()))
     tenant.set_status("a", at(B))
     await follower.sees(f"{B}:8000")
     tenant.set_metadata("a", labels={"llm-d.ai/engine-type": "sglang"})
@@ -69,14 +69,14 @@ async def test_a_list_of_several_pages(tenant, monkeypatch):
     await tenant.grant(PODS)
     for number in range(5):
         tenant.add_pod(f"pod-{number}", f"127.0.1.{number + 1}")
-    assert len(await by_selector(tenant).first()) == 5
+    assert len(await by_selector(tenant.connect()).first()) == 5
 
 
 async def test_a_pool_is_waited_for(tenant, caplog):
     await tenant.grant(*DISCOVERY)
     tenant.add_pod("a", A)
     tenant.add_pool(name="another")
-    first = tenant.start(by_pool(tenant, Catalog()).first())
+    first = tenant.start(by_pool(tenant.connect(), Catalog()).first())
     await eventually(lambda: "waiting for the InferencePool" in caplog.messages)
     assert not first.done()
     tenant.add_pool()
@@ -90,7 +90,7 @@ async def test_a_pool_is_changed_deleted_and_made_again(tenant, cluster):
     tenant.add_pod("b", B, labels={"app": "next"})
     pool, catalog = tenant.add_pool(), Catalog()
     tenant.add_objective(NEW_GROUP, "chat", 5)
-    follower = await tenant.follow(by_pool(tenant, catalog))
+    follower = await tenant.follow(by_pool(tenant.connect(), catalog))
     cluster.api("PATCH", pool, {"spec": {"targetPorts": [{"number": 1}, {"number": 2}]}})
     await follower.sees(f"{A}:1", f"{A}:2")
     cluster.api("PATCH", pool, {"spec": {"selector": {"matchLabels": {"app": "next"}}}})
@@ -110,7 +110,7 @@ async def test_objectives_and_rewrites_of_both_groups(tenant, cluster):
     tenant.add_objective(OLD_GROUP, "batch", -1)
     tenant.add_objective(OLD_GROUP, "elsewhere", 9, pool="another")
     catalog = Catalog()
-    await tenant.follow(by_pool(tenant, catalog))
+    await tenant.follow(by_pool(tenant.connect(), catalog))
     assert catalog == Catalog({"batch": -1})
 
     newer = tenant.add_objective(NEW_GROUP, "batch", -2)
@@ -132,7 +132,7 @@ async def test_optional_crds_need_no_rbac_and_may_be_installed_later(tenant, clu
     catalog = Catalog()
     cluster.remove_crds(*optional)
     try:
-        await tenant.follow(by_pool(tenant, catalog, resync_seconds=0.5))
+        await tenant.follow(by_pool(tenant.connect(), catalog, resync_seconds=0.5))
         await tenant.grant(*DISCOVERY)
     finally:
         cluster.install_crds(*optional)

@@ -51,9 +51,8 @@ def test_the_policy_chooses_among_pods_that_meet_the_targets_or_else_among_all(t
 def test_a_tpot_target_avoids_a_pod_full_of_decode_tokens():
     _, router = routing(trained())
     router.route(tokens(250_000), None, 0).hear(1, 0)
-    assert router.route(tokens(500, first=1), None, 0, Hints(Targets(tpot=0.03))).endpoint.address == address(
-        1
-    )
+    dispatch = router.route(tokens(500, first=1), None, 0, Hints(Targets(tpot=0.03)))
+    assert dispatch.endpoint.address == address(1)
 
 
 def test_with_no_model_every_pod_remains():
@@ -63,9 +62,10 @@ def test_with_no_model_every_pod_remains():
 
 
 def test_a_request_without_targets_walks_no_tree(monkeypatch):
-    _, router = routing(trained())
-    monkeypatch.delattr(LatencyModel, "predict")
+    (_, router), asked = routing(trained()), []
+    monkeypatch.setattr(LatencyModel, "predict", lambda model, rows: asked.append(rows))
     stream(router, router.route(tokens(10), None, 0))
+    assert asked == []
 
 
 def test_it_trains_on_the_snapshot_that_it_predicted_from_and_scores_the_model_of_that_time(monkeypatch):

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from picker.load.ledger import Standing
-from picker.payloads.reply import Usage
+from picker.payloads.usage import Usage
 from picker.pool.report import PodReport
 from picker.pool.spec import EndpointSpec
 from picker.routing.dispatch import Outcome

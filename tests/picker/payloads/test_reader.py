@@ -138,12 +138,8 @@ def test_routes_that_generate_nothing(path):
 
 def test_other_paths_use_the_usual_fields():
     payload = read("/generate", model="m", stream=True, text="hi", sampling_params={"max_new_tokens": 4})
-    assert (payload.api, payload.model, payload.stream, payload.max_output_tokens) == (
-        Api.OTHER,
-        "m",
-        True,
-        4,
-    )
+    assert (payload.api, payload.model) == (Api.OTHER, "m")
+    assert (payload.stream, payload.max_output_tokens) == (True, 4)
     assert payload.prompts == ((Segment(b"hi"),),)
     assert read("/inference/v1/generate", token_ids=[4, 5]).prompts == (token_prompt(4, 5),)
     messages = [{"role": "user", "content": "hi"}]
@@ -216,7 +212,7 @@ def test_any_json_gives_a_payload_within_bounds(document):
         assert all(segment.tokens is None or segment.tokens > 0 for p in payload.prompts for segment in p)
         assert 1 <= payload.samples <= MAX_SAMPLES
         assert 0 <= (payload.max_output_tokens or 0) <= MAX_OUTPUT_TOKENS
-        f"{payload.model}{payload.cache_salt}".encode()
+        f"{payload.model}{payload.cache_salt}".encode()  # raises on a lone surrogate
 
 
 @given(json_values(WORDS), st.integers(0, 200), st.binary(max_size=3), st.integers(0, 2))

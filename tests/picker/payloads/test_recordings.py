@@ -5,8 +5,9 @@ import json
 import pytest
 
 from picker.payloads.reader import read_request
-from picker.payloads.reply import ReplyReader, Usage
+from picker.payloads.reply import ReplyReader
 from picker.payloads.rewrite import ModelRestorer
+from picker.payloads.usage import Usage
 from tests.picker.payloads.strategies import every_split, in_pieces
 
 

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.payloads.reply import ReplyReader, Usage
+from picker.payloads.reply import ReplyReader
 from picker.payloads.sse import MAX_EVENT_BYTES
+from picker.payloads.usage import Usage
 from tests.picker.payloads.strategies import cut, cut_points, every_split, in_pieces, json_values
 
 SSE = "text/event-stream; charset=utf-8"
@@ -85,13 +86,8 @@ def test_completions_text():
     def piece(text, finish_reason=None):
         return {"choices": [{"text": text, "finish_reason": finish_reason}]}
 
-    assert counts(piece(""), piece("a"), piece(""), piece("b", "length"), piece("", "stop")) == [
-        0,
-        1,
-        1,
-        1,
-        0,
-    ]
+    pieces = piece(""), piece("a"), piece(""), piece("b", "length"), piece("", "stop")
+    assert counts(*pieces) == [0, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

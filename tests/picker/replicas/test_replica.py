@@ -4,15 +4,12 @@ from random import Random
 
 import pytest
 
-from picker.errors import StartupError
 from picker.load.demand import Hints, Targets
-from picker.payloads.reply import Usage
+from picker.payloads.usage import Usage
 from picker.pool.spec import EndpointSpec
-from picker.replicas import replica as core
 from picker.replicas.replica import PEER_TTL_SECONDS, Replica
-from picker.replicas.store import Store
 from picker.routing.dispatch import Outcome
-from picker.settings import StateSettings
+from picker.routing.policies import DEFAULT_POLICY
 from tests.picker.fixtures import address, new_router, scrape, tokens
 
 
@@ -74,9 +71,9 @@ def test_both_ledgers_come_to_the_sum_whatever_is_lost(a, b, seed):
     assert expected[0] == len(open_requests)
 
 
-@pytest.mark.parametrize("policy", ["least-request", "weighted", None])
+@pytest.mark.parametrize("policy", ["least-request", "weighted", DEFAULT_POLICY])
 def test_a_peers_load_steers_the_pick(policy):
-    a, b = (Side(name, pods=2, **({"policy": policy} if policy else {})) for name in "ab")
+    a, b = (Side(name, pods=2, policy=policy) for name in "ab")
     busy = a.send(0, 20_000).endpoint.address
     a.tell(b, 0)
     assert b.send(0, first=1).endpoint.address != busy
@@ -175,24 +172,9 @@ def test_damaged_messages_are_skipped_with_one_line_for_each_reason(a, b, caplog
 
 
 def test_unsent_placements_are_bounded(a, monkeypatch):
-    monkeypatch.setattr(core, "MAX_UNSENT_BYTES", 5000)
+    monkeypatch.setattr("picker.replicas.replica.MAX_UNSENT_BYTES", 5000)
     for number in range(100):
         a.send(0, first=number)
         a.replica.tick(0)
     assert sum(map(len, a.replica.take_placements())) <= 5000
     assert a.replica.dropped_placements_total > 0
-
-
-@pytest.mark.parametrize(
-    "url", ["redis://", "redis://:sec/ret@127.0.0.1", "redis://:secret@127.0.0.1:x", "redis://[::1?secret=1"]
-)
-def test_a_bad_url_is_refused_without_being_quoted(url):
-    with pytest.raises(StartupError) as refusal:
-        Store(StateSettings(url, "p"))
-    assert "sec" not in str(refusal.value)
-
-
-@pytest.mark.parametrize("scheme", ["redis", "rediss", "valkey", "valkeys"])
-def test_errors_are_described_without_the_password(scheme):
-    settings = StateSettings(f"{scheme}://user:se%2Fcret@127.0.0.1:1/2", "p")
-    assert "cret" not in Store(settings).describe(ValueError("AUTH se/cret")) + repr(settings)

@@ -55,14 +55,21 @@ def test_defaults_fill_in_the_profile_its_picker_and_the_handler():
         YAML.replace("weight: 2", "<<: {weight: '2.0'}").encode(),
         JSON,
         json.dumps(json.loads(JSON), indent="\t").encode(),
+        b"// exported\n" + JSON,
     ],
-    ids=range(11),
+    ids=lambda data: "",
 )
 def test_files_as_people_save_them(data):
     assert load_config(data).outline == load_config(YAML.encode()).outline
 
 
+def test_a_name_may_be_spelt_with_json_escapes():
+    assert "profile 🚀:" in load("queue-scorer", schedulingProfiles=[profile("🚀", "queue-scorer")]).outline
+
+
 REFUSALS = {
+    "Markdown code fence": f"```yaml\n{YAML}```\n".encode(),
+    "line 8 is indented with a tab": YAML.replace("  - pluginRef", "\t- pluginRef").encode(),
     "the file is empty": b"# nothing\n",
     "line 10: the key 'kind' is given twice": f"{YAML}kind: x".encode(),
     "a second YAML document": f"{YAML}---\n{YAML}".encode(),
@@ -212,7 +219,7 @@ async def test_a_watched_file_applies_good_changes_and_logs_each_bad_one_once(tm
     path.write_bytes(document("random-picker"))
     watcher = asyncio.create_task(watch_config(path, applied.append, first))
 
-    async def counts():
+    def counts():
         return len(applied), len(caplog.records)
 
     await eventually(counts, (1, 0))

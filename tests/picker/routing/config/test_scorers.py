@@ -99,11 +99,8 @@ def test_context_length():
     tight, loose, near, far, broken, unlabelled = Bench("context-length-aware", labels=[*labels, {}]).scores()
     assert tight > loose > 0.3 > near > far > broken
     assert unlabelled == 0.5
-    assert Bench(plugin("context-length-aware", enableFiltering=True), labels=[*labels, {}]).kept() == [
-        0,
-        1,
-        5,
-    ]
+    filtering = Bench(plugin("context-length-aware", enableFiltering=True), labels=[*labels, {}])
+    assert filtering.kept() == [0, 1, 5]
 
 
 def test_a_session_token_names_the_endpoint():

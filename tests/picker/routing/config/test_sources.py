@@ -5,8 +5,9 @@ from aiohttp import web
 
 from picker.extproc.tls import self_signed_key_pair
 from picker.load.ledger import LeaseLimits
+from picker.pool.pod_metrics import PodMetricsSettings
 from picker.pool.pool import Pool
-from picker.pool.scraper import PodMetricsSettings, Scraper, ScrapeSettings
+from picker.pool.scraper import Scraper, ScrapeSettings
 from picker.pool.spec import EndpointSpec
 from tests.picker.routing.config.support import load, plugin
 from tests.waiting import eventually
@@ -44,15 +45,11 @@ async def expect_waiting(port, labels, *stages):
     pool = Pool(LeaseLimits())
     pool.update([EndpointSpec(f"127.0.0.1:{port}", labels=labels)], 0)
     scraper = Scraper(pool, ScrapeSettings(0.01))
-
-    async def waiting():
-        return pool.ready[0].report.waiting
-
     try:
         scraper.follow_pool()
         for plugins, expected in stages:
             scraper.reconfigure(ScrapeSettings(0.01, pod_metrics=load(*plugins).pod_metrics))
-            await eventually(waiting, expected)
+            await eventually(lambda: pool.ready[0].report.waiting, expected)
         assert pool.ready[0].reachable
     finally:
         await scraper.close()
