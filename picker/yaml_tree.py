@@ -5,6 +5,8 @@ Unlike values, nodes know their line, and keep `no` and `1.10` as written.
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import chain
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -12,6 +14,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 _MERGE_KEY = "<<"
 _INVALID = "not valid YAML or JSON"
 _SPACE_INDENT = re.compile(r"^\t*( +)[^\s#]", re.MULTILINE)
+_TAB_INDENT = re.compile(r"^ *\t[ \t]*[^\s#]", re.MULTILINE)
+_SLASH_COMMENT = re.compile(r"^[ \t]*//", re.MULTILINE)
 
 
 class FileFormatError(Exception):
@@ -40,18 +44,25 @@ def decode(data: bytes, max_bytes: int) -> str:
     # A stray byte is harmless in a comment, and elsewhere it is reported with its line.
     text = data.decode(json.detect_encoding(data), errors="replace")
     # Files joined end to end have byte order marks in the middle, and web pages lend no-break spaces.
-    return text.replace("\ufeff", "").replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
+    if text.lstrip().startswith("```"):
+        raise FileFormatError("the file is in a Markdown code fence: remove the lines of backticks")
+    return _SLASH_COMMENT.sub("#", text)
 
 
 def compose(text: str) -> Node | None:
     """None for an empty file."""
-    # PyYAML refuses tabs even where JSON allows them.
-    documents = [node for node in _documents(text.expandtabs(_tab_width(text))) if not is_null(node)]
+    documents = [node for node in _documents(text) if not is_null(node)]
     if not documents:
         return None
     if len(documents) > 1:
         raise error_at(documents[1], "a second YAML document begins; only one is allowed")
-    _check_mappings(documents[0])
+    for node in _walk(documents[0]):
+        if isinstance(node, MappingNode):
+            _check_keys(node)
+        elif isinstance(node, ScalarNode):
+            # JSON spells some characters as surrogate pairs, which PyYAML leaves apart.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return documents[0]
 
 
@@ -77,7 +88,7 @@ def fields_of(node: Node | None, what: str) -> dict[str, Node]:
         return {}
     if not isinstance(node, MappingNode):
         raise error_at(node, f"{what} must be a mapping of keys to values")
-    return {_joined(key): value for key, value in entries(node).items()}
+    return entries(node)
 
 
 def text_of(node: Node | None, what: str) -> str:
@@ -85,12 +96,7 @@ def text_of(node: Node | None, what: str) -> str:
         return ""
     if not isinstance(node, ScalarNode):
         raise error_at(node, f"{what} must be a single value")
-    return _joined(node.value)
-
-
-def _joined(text: str) -> str:
-    """JSON spells some characters as surrogate pairs, which PyYAML leaves apart."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()
+    return str(node.value).strip()
 
 
 def _tab_width(text: str) -> int:
@@ -100,13 +106,15 @@ def _tab_width(text: str) -> int:
 
 
 def _documents(text: str) -> list[Node]:
+    spaced = text.expandtabs(_tab_width(text))  # PyYAML refuses tabs even where JSON allows them
     try:
-        return list(yaml.compose_all(text, yaml.SafeLoader))
+        return list(yaml.compose_all(spaced, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         invalid = f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {_INVALID}"
-        raise FileFormatError(f"{invalid}: {error.problem}", discreet=invalid) from None
+        hint = _mixed_indents(text)
+        raise FileFormatError(f"{invalid}: {error.problem}{hint}", discreet=invalid + hint) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = spaced.count("\n", 0, error.position) + 1
         raise FileFormatError(f"line {line}: {_INVALID}: it has a control character") from None
     except (ValueError, OverflowError):  # PyYAML does not check the range of an escape
         raise FileFormatError(f"{_INVALID}: a number or an escape is out of range") from None
@@ -114,17 +122,25 @@ def _documents(text: str) -> list[Node]:
         raise FileFormatError("the file is nested too deeply") from None
 
 
-def _check_mappings(root: Node) -> None:
+def _mixed_indents(text: str) -> str:
+    """The end of a message, or nothing."""
+    if (tabbed := _TAB_INDENT.search(text)) is None or not _SPACE_INDENT.search(text):
+        return ""
+    line = text.count("\n", 0, tabbed.start()) + 1
+    return f"; line {line} is indented with a tab, and others with spaces"
+
+
+def _walk(root: Node) -> Iterator[Node]:
     pending = [root]
     seen: set[Node] = set()  # aliases can repeat a node without end
     while pending:
-        if (node := pending.pop()) in seen or isinstance(node, ScalarNode):
+        if (node := pending.pop()) in seen:
             continue
         seen.add(node)
+        yield node
         if isinstance(node, MappingNode):
-            _check_keys(node)
-            pending += (value for _, value in node.value)
-        else:
+            pending += chain.from_iterable(node.value)
+        elif isinstance(node, SequenceNode):
             pending += node.value
 
 

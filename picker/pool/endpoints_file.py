@@ -11,7 +11,6 @@ from picker.yaml_tree import FileFormatError, decode
 MAX_FILE_BYTES = 4 * 1024 * 1024
 
 _SEPARATORS = re.compile(r"[\s,;]+")
-_SLASH_COMMENT = re.compile(r"^[ \t]*//", re.MULTILINE)
 # How YAML or JSON can begin and an address cannot. "[::1]:8000" is an address, not a list.
 _STRUCTURE = re.compile(r"""[-{%]|\[(?![^\]\s"']*\]:)|["']?[\w.-]+["']?\s*:(?:[\s\[]|$)""")
 
@@ -23,7 +22,7 @@ def parse_endpoint_list(text: str) -> list[EndpointSpec]:
 def parse_endpoints_file(data: bytes) -> list[EndpointSpec]:
     """In the file's order. Of entries with the same address the first counts."""
     try:
-        text = _SLASH_COMMENT.sub("#", decode(data, MAX_FILE_BYTES))
+        text = decode(data, MAX_FILE_BYTES)
         lines = [line.partition("#")[0].strip() for line in text.split("\n")]
         is_structured = _STRUCTURE.match(next(filter(None, lines), ""))
         return _distinct(read_yaml_endpoints(text) if is_structured else _read_lines(lines))
