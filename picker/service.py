@@ -86,7 +86,7 @@ class Picker:
         tokenizer = None
         if settings.kv_events:
             self._tracker, tokenizer = self._new_tracking(settings.kv_events)
-        traffic = TrafficMetrics(registry, on_finished=self._insight.finished)
+        traffic = TrafficMetrics(registry, self._insight)
         self._listeners = Listeners(
             settings.listeners,
             lambda: Exchange(

@@ -67,6 +67,8 @@ class Exchange:
 
     def close(self) -> None:
         """Ends the request, however far it got. Safe to call again."""
+        if self._request.awaits_a_pod:
+            self._report_unrouted(self._request.refusal)
         self._request.close()
         if self._reply is None:
             self._settle(Outcome.ABORTED)
@@ -78,7 +80,7 @@ class Exchange:
             yield from self._handle(message, self._clock())
         except RejectedError as error:
             self.ended = True
-            self._metrics.rejected(error, self._request.request_id)
+            self._report_unrouted(error)
             self._settle(Outcome.CLIENT_ERROR)
             self._request.close()
             yield answers.rejection(error)
@@ -150,6 +152,12 @@ class Exchange:
         except Exception:
             report_fault("release")
         self._offer_room()
+
+    def _report_unrouted(self, refusal: RejectedError | None) -> None:
+        try:
+            self._metrics.unrouted(self._request.unrouted(refusal, self._clock()))
+        except Exception:
+            report_fault("release")
 
     def _offer_room(self) -> None:
         try:

@@ -22,6 +22,7 @@ from picker.payloads.request import MalformedBodyError, RequestPayload
 from picker.payloads.rewrite import ModelRestorer, rewrite_model
 from picker.routing.admission import Admission, Decision, Ticket
 from picker.routing.dispatch import Dispatch
+from picker.status.record import Unrouted
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class RequestHalf:
         self._admission, self._router, self._identities = admission, admission.router, identities
         self._ticket: Ticket | None = None
         self._waiting: Future[None] | None = None
-        self._refusal: RejectedError | None = None
+        self.refusal: RejectedError | None = None
         self._budget = budget
         self._upload = Upload(budget)
         self._mode = wire.FULL_DUPLEX_STREAMED  # older proxies do not say, and the protocol requires it
@@ -114,6 +115,17 @@ class RequestHalf:
             self._book_late(self.dispatch, now)
         self._body_ended = True
         yield answers.REQUEST_TRAILERS
+
+    @property
+    def awaits_a_pod(self) -> bool:
+        return self._ticket is not None and self.dispatch is None
+
+    def unrouted(self, refusal: RejectedError | None, now: float) -> Unrouted:
+        """Call before `close`."""
+        if ticket := self._ticket:
+            hints = ticket.hints._replace(queued_seconds=now - ticket.arrived_at if self._waiting else 0.0)
+            return Unrouted(self.request_id, refusal, ticket.payload.model, hints, now)
+        return Unrouted(self.request_id, refusal, None, self._hints(), now)
 
     def close(self) -> None:
         if self._tokenizing:
@@ -190,20 +202,20 @@ class RequestHalf:
         self._ticket = self._admission.submit(
             payload, self._subset, now, self._hints(), size_bytes=size_bytes, on_decision=self._decided
         )
-        if not (self.dispatch or self._refusal):
+        if not (self.dispatch or self.refusal):
             self._waiting = Future()
             yield self._waiting
-        self._ticket = None  # it holds the prompt
-        if self._refusal:
+        if self.refusal:
             # A copy, as an error that is kept here would form a cycle with its traceback.
-            raise RejectedError(self._refusal.status, self._refusal.code, str(self._refusal))
+            raise RejectedError(self.refusal.status, self.refusal.code, str(self.refusal))
         if self.dispatch:
+            self._ticket = None  # it holds the prompt
             yield self._send_on(stage, self.dispatch, body)
 
     def _decided(self, decision: Decision) -> None:
         """Keeps the booking at once, so that it is released even if the call never resumes."""
         if isinstance(decision, RejectedError):
-            self._refusal = decision
+            self.refusal = decision
         else:
             self.dispatch = decision
         if self._waiting and not self._waiting.done():

@@ -16,6 +16,7 @@ MAX_INDEXED_PROMPTS = 16  # of a prompt list; the rest count as uncached
 _TEMPLATED_APIS = (Api.CHAT, Api.RESPONSES, Api.MESSAGES)
 _LONG_TEXT_BYTES = 512  # from here on the text, not the chat template, decides the size
 _MEMORY = 50  # requests
+_LEAST_TARGET_SECONDS = 0.001  # 0 would read as no target
 
 
 class Targets(NamedTuple):
@@ -36,6 +37,7 @@ class Hints(NamedTuple):
     headers: Mapping[str, str] = MappingProxyType({})  # lower-case names
     prompts: tuple[TokenPrompt, ...] = ()  # the real tokens of all its prompts, or of none
     tenant: str = ""  # whose share of a full pool it counts against
+    queued_seconds: float = 0.0  # in the picker, before the pick
 
 
 NO_HINTS = Hints()
@@ -61,7 +63,11 @@ class Demand:
 
     @property
     def targets(self) -> Targets:
-        return self.hints.targets
+        """From the pick on: time in the queue has used up part of the first token's."""
+        targets, waited = self.hints.targets, self.hints.queued_seconds
+        if waited and targets.ttft:
+            return targets._replace(ttft=max(targets.ttft - waited, _LEAST_TARGET_SECONDS))
+        return targets
 
     def share_longer_than(self, tokens: float) -> float:
         """The odds that one of its replies goes on past this length."""

@@ -164,15 +164,14 @@ class Admission:
             return False
         ticket = self.queue.first_of(usable)
         decision = self._route(ticket, usable[ticket.lane], now)
-        if not isinstance(decision, RejectedError):
-            decision.queued_seconds = max(0.0, now - ticket.arrived_at)
         self.queue.remove(ticket, served=not isinstance(decision, RejectedError))
         self._conclude(ticket, decision)
         return True
 
     def _route(self, ticket: Ticket, among: list[Endpoint] | None, now: float) -> Decision:
+        hints = ticket.hints._replace(queued_seconds=max(0.0, now - ticket.arrived_at))
         try:
-            return self.router.route(ticket.payload, ticket.subset, now, ticket.hints, among=among)
+            return self.router.route(ticket.payload, ticket.subset, now, hints, among=among)
         except RejectedError as error:
             # The policy's filters may allow only pods that are full, which is no reason to refuse it.
             if among and error.code == "no_candidates":

@@ -45,7 +45,6 @@ class Dispatch:
         self.prefiller = prefiller.address if prefiller else None
         self.remote_prefill: RemotePrefill | None = None
         self.dispatched_at = now
-        self.queued_seconds = 0.0  # in the picker, before the pick
         self.first_token_at: float | None = None
         self.seen_tokens = 0
         # While tokens cannot be seen, the lease moves on at the endpoint's measured speed.

@@ -1,4 +1,4 @@
-"""Recent routing decisions and what came of them. They hold no prompt, and no header but the request id."""
+"""Recent routing decisions and what came of them. Of the headers they hold only request id and tenant."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -11,17 +11,19 @@ import numpy as np
 from picker.extproc.headers import REQUEST_ID
 from picker.latency.features import Measure
 from picker.latency.slo import SloRouting
-from picker.load.demand import Demand
+from picker.load.demand import Demand, Hints
 from picker.pool.endpoint import Endpoint
+from picker.routing.dispatch import Outcome
 from picker.routing.least_harm import least_harm
 from picker.routing.policy import Candidate, Latency, Policy
 from picker.status.explanation import Priced, explain
-from picker.status.record import Finished
+from picker.status.record import Finished, Unrouted
 
 EXPLAINED_PER_SECOND = 20  # pricing every candidate again costs more than the pick did
 MAX_EXPLAINED = 500
 MAX_REMEMBERED = 5000
 MAX_CLIENT_TEXT = 128
+REFUSED = "refused"  # an outcome, beside those of routed requests
 
 
 class Predicted(NamedTuple):
@@ -32,14 +34,14 @@ class Predicted(NamedTuple):
 class Result(NamedTuple):
     outcome: str
     status: int | None
-    endpoint: str  # differs from the pick if the gateway retried
-    prompt_tokens: int
-    cached_tokens: int | None
-    output_tokens: int
-    queued_seconds: float  # the times below start at the pick
-    ttft_seconds: float | None
-    tpot_seconds: float | None
-    total_seconds: float
+    reason: str | None = None  # the error code of a refusal
+    endpoint: str | None = None  # differs from the pick if the gateway retried
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    ttft_seconds: float | None = None  # this and the total start at the pick
+    tpot_seconds: float | None = None
+    total_seconds: float | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -48,11 +50,15 @@ class Decision:
     at: float
     request_id: str
     model: str
-    endpoint: str
-    prompt_tokens: int
-    expected_cached_tokens: int
-    offered: int
-    default_policy: bool  # if not, the costs are a second opinion and not the reason for the pick
+    priority: int
+    tenant: str
+    queued_seconds: float
+    # The rest, but for the result, is set only if a pod was picked.
+    endpoint: str | None = None
+    prompt_tokens: int | None = None
+    expected_cached_tokens: int | None = None
+    offered: int = 0
+    default_policy: bool = False  # if not, the costs are a second opinion and not the reason for the pick
     prefiller: str | None = None
     candidates: Sequence[Priced] = ()
     predicted: dict[Measure, Predicted] = field(default_factory=dict)
@@ -85,18 +91,11 @@ class DecisionLog:
                 self.open[demand] = self._just_ended
             return
         self._ranking = None
-        self.open[demand] = decision = Decision(
-            number=next(self._numbers),
-            at=demand.at,
-            request_id=_shown(demand.hints.headers.get(REQUEST_ID)),
-            model=_shown(demand.model),
-            endpoint=candidate.endpoint.address,
-            prompt_tokens=demand.prompt_tokens,
-            expected_cached_tokens=candidate.cached_tokens,
-            offered=len(self._offered),
-            default_policy=self._default_policy,
-        )
-        self.recent.append(decision)
+        self.open[demand] = decision = self._add(demand.model, demand.hints, demand.at)
+        decision.endpoint = candidate.endpoint.address
+        decision.prompt_tokens = demand.prompt_tokens
+        decision.expected_cached_tokens = candidate.cached_tokens
+        decision.offered, decision.default_policy = len(self._offered), self._default_policy
         if self._may_explain(demand.at):
             kept = {each.endpoint for each in self._kept}
             decision.candidates = explain(demand, self._offered, kept, candidate.endpoint)
@@ -123,19 +122,43 @@ class DecisionLog:
             decision.result = Result(
                 request.outcome.value,
                 request.status,
+                None,
                 dispatch.endpoint.address,
                 request.prompt_tokens,
                 request.usage.cached_tokens,
                 request.output_tokens,
-                dispatch.queued_seconds,
                 *dispatch.latency(request.usage, request.at),
             )
+        return decision
+
+    def unrouted(self, request: Unrouted) -> Decision:
+        decision = self._add(request.model, request.hints, request.at)
+        decision.request_id = _shown(request.request_id)
+        error = request.refusal
+        decision.result = (
+            Result(REFUSED, error.status, error.code) if error else Result(Outcome.ABORTED, None)
+        )
+        if self._may_explain(request.at):
+            self.explained.append(decision)
         return decision
 
     def find(self, part_of_id: str) -> list[Decision]:
         """Newest first."""
         found = {each for each in (*self.explained, *self.recent) if part_of_id in each.request_id}
         return sorted(found, key=lambda each: (each.request_id != part_of_id, -each.number))
+
+    def _add(self, model: str | None, hints: Hints, now: float) -> Decision:
+        decision = Decision(
+            number=next(self._numbers),
+            at=now,
+            request_id=_shown(hints.headers.get(REQUEST_ID)),
+            model=_shown(model),
+            priority=hints.priority,
+            tenant=_shown(hints.tenant),
+            queued_seconds=hints.queued_seconds,
+        )
+        self.recent.append(decision)
+        return decision
 
     def _note_offered(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
         self._offered = candidates

@@ -17,7 +17,7 @@ from picker.pool.pool import Pool
 from picker.routing.policy import Policy
 from picker.status.decisions import DecisionLog
 from picker.status.overview import Json, Overview
-from picker.status.record import Finished
+from picker.status.record import Finished, Unrouted
 from picker.status.recorder import Recorder
 from picker.status.web import Guard, add_status_page
 
@@ -59,13 +59,20 @@ class Insight:
             return policy
         return replace(policy, request_markers=(*policy.request_markers, self._start_span))
 
-    def finished(self, record: Finished) -> None:
-        decision = self._decisions.finished(record)
+    def finished(self, request: Finished) -> None:
+        decision = self._decisions.finished(request)
         if self._tracing and decision:
             self._tracing.end(decision)
-        self._overview.finished(record)
+        self._overview.finished(request)
         if self._recorder:
-            self._recorder.finished(record)
+            self._recorder.finished(request)
+
+    def unrouted(self, request: Unrouted) -> None:
+        """Not recorded: its reply's length is unknown, and its client's retries would count it many times."""
+        decision = self._decisions.unrouted(request)
+        if self._tracing:
+            self._tracing.start(decision, request.hints.headers)
+            self._tracing.end(decision)
 
     def add_routes(self, app: web.Application, guard: Guard | None) -> None:
         add_status_page(app, lambda request_id: self._overview.document(self._clock(), request_id), guard)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from picker.errors import RejectedError
+from picker.load.demand import Hints
 from picker.payloads.reply import Usage
 from picker.routing.dispatch import Dispatch, Outcome
 
@@ -26,5 +28,23 @@ class Finished(NamedTuple):
         return self.usage.output_tokens or self.dispatch.seen_tokens
 
     @property
+    def queued_seconds(self) -> float:
+        return self.dispatch.demand.hints.queued_seconds
+
+    @property
+    def arrived_at(self) -> float:
+        return self.dispatch.dispatched_at - self.queued_seconds
+
+    @property
     def seconds(self) -> float:
-        return self.at - self.dispatch.dispatched_at
+        return self.at - self.arrived_at
+
+
+class Unrouted(NamedTuple):
+    """A request that reached no pod."""
+
+    request_id: str
+    refusal: RejectedError | None  # None if its client left while it was queued
+    model: str | None
+    hints: Hints
+    at: float

@@ -56,7 +56,7 @@ class Recorder:
             self._dropped += 1
             return
         self._buffered_blocks += len(hashes) + _ROW_WEIGHT
-        seconds = request.dispatch.dispatched_at - request.dispatch.queued_seconds - self._started_at
+        seconds = request.arrived_at - self._started_at
         # A pod may count a stored conversation that we never saw; there are no blocks to stretch over that.
         scale = min(16.0, request.prompt_tokens / demand.prompt_tokens)
         self._rows.append(_Row(seconds, request.prompt_tokens, request.output_tokens, hashes, offsets, scale))

@@ -1,6 +1,7 @@
-"""One OpenTelemetry span for each routed request. Importing this needs the `tracing` extra."""
+"""One OpenTelemetry span for each request. Importing this needs the `tracing` extra."""
 
 import os
+import time
 from collections.abc import Mapping
 
 from opentelemetry.context import Context
@@ -37,7 +38,9 @@ class Tracing:
     def start(self, decision: Decision, headers: Mapping[str, str]) -> dict[str, str]:
         """Returns the headers that make the pod's spans children of this one."""
         caller = self._propagator.extract(headers, Context())
-        self._spans[decision] = span = self._tracer.start_span("tokenway.request", caller, SpanKind.SERVER)
+        arrived_ns = time.time_ns() - round(decision.queued_seconds * 1e9)
+        span = self._tracer.start_span("tokenway.request", caller, SpanKind.SERVER, start_time=arrived_ns)
+        self._spans[decision] = span
         onward: dict[str, str] = {}
         self._propagator.inject(onward, set_span_in_context(span))
         return onward
@@ -55,12 +58,15 @@ class Tracing:
             "tokenway.endpoint": result.endpoint,
             "tokenway.prefiller": decision.prefiller,
             "tokenway.outcome": result.outcome,
+            "tokenway.refusal": result.reason,
+            "tokenway.priority": decision.priority,
+            "tokenway.queued_seconds": decision.queued_seconds,
             "tokenway.expected_cached_tokens": decision.expected_cached_tokens,
             "tokenway.cached_tokens": result.cached_tokens,
             "tokenway.ttft_seconds": result.ttft_seconds,
         }
         span.set_attributes({name: value for name, value in attributes.items() if value is not None})
-        if result.outcome == Outcome.SERVER_ERROR:
+        if result.outcome == Outcome.SERVER_ERROR or (result.reason and (result.status or 0) >= 500):
             span.set_status(StatusCode.ERROR)
         span.end()
 

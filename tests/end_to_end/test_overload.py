@@ -57,6 +57,14 @@ async def test_priority_shedding_and_a_client_that_leaves(rig):
     assert await serve_in_turn(rig, running, 2) == [3, 1]
     await eventually(rig.load, IDLE)
     assert await rig.metric("queue_wait_seconds_count", outcome="cancelled") == 1
+    async with rig.session.get(f"http://127.0.0.1:{rig.ports.metrics}/status.json") as response:
+        decisions = (await response.json())["decisions"]
+    unrouted = [
+        (each["priority"], each["result"]["outcome"], each["result"]["reason"], each["queued_seconds"] > 0)
+        for each in decisions
+        if each["endpoint"] is None
+    ]
+    assert unrouted == [(5, "aborted", None, True), (-1, "refused", "saturated", False)]
 
 
 async def test_scale_from_zero_with_priorities_from_keys_and_then_a_drain(rig):

@@ -11,6 +11,15 @@ const TERMS = {
   own_miss: ["Own miss", "The price of missing its own target"],
   others_misses: ["Others' misses", "The price of making others miss theirs"],
 };
+const REFUSALS = {
+  saturated: "the pool was saturated, and its priority is sheddable",
+  queue_full: "the queue was full",
+  queue_timeout: "no pod had room within the queue's time limit",
+  no_endpoints: "no pod was ready for it",
+  no_candidates: "the config's filters left no pod",
+  model_not_found: "no ready pod serves its model",
+  shutting_down: "the picker was shutting down",
+};
 
 const byId = (id) => document.getElementById(id);
 const count = (value) => (value == null ? "–" : Math.round(value).toLocaleString("en"));
@@ -120,7 +129,8 @@ function reason({ candidates, default_policy: defaultPolicy, offered }) {
 }
 
 function candidatesView(decision) {
-  const { candidates } = decision;
+  const { candidates, endpoint } = decision;
+  if (!endpoint) return [];
   if (!candidates.length) return [note("The picker was too busy to price this one's candidates again.")];
   const most = Math.max(...candidates.map((each) => each.cost_seconds));
   const keys = Object.entries(TERMS).map(([term, [label, title]]) =>
@@ -138,11 +148,17 @@ function candidatesView(decision) {
   return [element("p", "", reason(decision)), table(["Candidate", "Cached", "Cost", ...keys], rows)];
 }
 
-function aftermath({ result, predicted, endpoint, prefiller, model }) {
+function arrival({ model, priority, tenant, queued_seconds: queued }) {
+  const wait = queued > 0 && `waited ${seconds(queued)} in the queue`;
+  return [model, `priority ${priority}`, tenant && `tenant ${tenant}`, wait].filter(Boolean).join(" · ");
+}
+
+function aftermath({ result, predicted, endpoint, prefiller }) {
   if (!result) return "Still running.";
+  if (result.reason) return `Refused with HTTP ${result.status}: ${REFUSALS[result.reason] ?? result.reason}.`;
+  if (!endpoint) return "Its client left before a pod had room.";
   const against = (forecast) => (forecast ? ` (predicted ${seconds(forecast.mean)})` : "");
-  const wait = result.queued_seconds > 0 ? `Waited ${seconds(result.queued_seconds)} in the queue. ` : "";
-  return wait + "Then: " + [
+  return "Then: " + [
     result.endpoint !== endpoint && `retried on ${result.endpoint}`,
     prefiller && `prompt run on ${prefiller}`,
     result.ttft_seconds != null && `first token in ${seconds(result.ttft_seconds)}${against(predicted.ttft)}`,
@@ -150,7 +166,6 @@ function aftermath({ result, predicted, endpoint, prefiller, model }) {
     result.cached_tokens != null && `${count(result.cached_tokens)} cached`,
     `${count(result.output_tokens)} tokens in ${seconds(result.total_seconds)}`,
     result.status && `HTTP ${result.status}`,
-    model,
   ].filter(Boolean).join(" · ");
 }
 
@@ -158,15 +173,17 @@ function decisionView(decision, open) {
   const { result } = decision;
   const outcome = result?.outcome ?? "running";
   const cached = percent(decision.expected_cached_tokens / decision.prompt_tokens);
+  const firstToken = () => seconds(decision.queued_seconds + result.ttft_seconds);
   const summary = element("summary", "", [
     element("span", "note", `${count(decision.age_seconds)} s ago`),
     element("span", "id", decision.request_id || "(no id yet)"),
-    element("span", "", decision.endpoint),
-    element("span", "", `${count(decision.prompt_tokens)} tokens, ${cached} cached`),
-    element("span", "", result?.ttft_seconds == null ? "" : `first token ${seconds(result.ttft_seconds)}`),
+    element("span", "", decision.endpoint ?? "no pod"),
+    element("span", "", decision.endpoint ? `${count(decision.prompt_tokens)} tokens, ${cached} cached` : ""),
+    element("span", "", result?.ttft_seconds == null ? "" : `first token ${firstToken()}`),
     element("span", `dot ${outcome}`, outcome.replace("_", " ")),
   ]);
-  const why = element("div", "why", [...candidatesView(decision), element("p", "", aftermath(decision))]);
+  const story = [note(arrival(decision)), ...candidatesView(decision), element("p", "", aftermath(decision))];
+  const why = element("div", "why", story);
   const details = element("details", "", [summary, why]);
   details.open = open;
   details.dataset.number = decision.number;

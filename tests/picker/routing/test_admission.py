@@ -68,14 +68,17 @@ def test_a_pod_that_has_not_said_its_size_gets_the_backlog_a_little_at_a_time():
     assert len(desk.served) == 16
 
 
-def test_a_released_request_knows_how_long_it_waited():
+def test_a_released_request_is_routed_by_what_is_left_of_its_target():
     desk = Desk()
-    desk.submit("first")
-    desk.submit("second")
-    assert desk.running[0].queued_seconds == 0
+    for name, ttft in (("first", 5), ("late", 2), ("second", 5)):
+        desk.submit(name, targets=Targets(ttft, 0.05))
+    assert desk.running[0].demand.targets == Targets(5, 0.05)
     desk.wait(3)
     desk.finish()
-    assert desk.running[0].queued_seconds == 3
+    assert 0 < desk.running[0].demand.targets.ttft < 0.01
+    desk.finish()
+    demand = desk.running[0].demand
+    assert (demand.hints.queued_seconds, demand.targets) == (3, Targets(2, 0.05))
 
 
 def test_a_released_request_goes_to_the_pod_with_room_however_warm_the_other():

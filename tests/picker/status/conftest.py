@@ -7,12 +7,13 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry
 
+from picker.errors import RejectedError
 from picker.faults import faults_total
 from picker.load.demand import Hints
 from picker.payloads.reply import Usage
 from picker.routing.dispatch import Outcome
 from picker.status.insight import Insight, InsightSettings
-from picker.status.record import Finished
+from picker.status.record import Finished, Unrouted
 from picker.status.traffic import TrafficMetrics
 from picker.status.web import status_app
 from tests.picker.fixtures import new_router
@@ -27,13 +28,16 @@ class Watched:
         self.router.policy = self.insight.around(
             slo.around(self.router.policy) if slo else self.router.policy
         )
-        self._registry = CollectorRegistry()
-        self._traffic = TrafficMetrics(self._registry, on_finished=self.insight.finished)
+        self.registry = CollectorRegistry()
+        self._traffic = TrafficMetrics(self.registry, self.insight)
 
-    def route(self, payload, request_id="id", **headers):
-        return self.router.route(
-            payload, None, self.now, Hints(headers={"x-request-id": request_id, **headers})
-        )
+    def route(self, payload, request_id="id", queued_seconds=0.0, **headers):
+        hints = Hints(headers={"x-request-id": request_id, **headers}, queued_seconds=queued_seconds)
+        return self.router.route(payload, None, self.now, hints)
+
+    def refuse(self, request_id, status, code, model=None, **hints):
+        refusal = RejectedError(status, code, "a message, which may quote a secret")
+        self._traffic.unrouted(Unrouted(request_id, refusal, model, Hints(**hints), self.now))
 
     def finish(self, dispatch, outcome=Outcome.COMPLETED, prompt_tokens=None):
         dispatch.hear(1, self.now + 0.25)
@@ -45,7 +49,7 @@ class Watched:
         )
 
     def client(self, guard=None):
-        app = status_app(self._registry, lambda: True, guard)
+        app = status_app(self.registry, lambda: True, guard)
         self.insight.add_routes(app, guard)
         return TestClient(TestServer(app))
 

@@ -82,3 +82,13 @@ async def test_every_page_needs_the_right_to_read_metrics(path):
     async with Watched().client(guard) as client:
         tried = [{}, {"authorization": "Bearer bad"}, {"authorization": "Bearer good"}]
         assert [(await client.get(path, headers=each)).status for each in tried] == [401, 403, 200]
+
+
+def test_the_latency_metrics_include_the_time_in_the_queue():
+    watched = Watched()
+    watched.finish(watched.route(tokens(100), queued_seconds=8))
+    sums = [
+        watched.registry.get_sample_value(f"tokenway_{name}_seconds_sum", {"model": "other"})
+        for name in ("time_to_first_token", "request_duration", "time_per_output_token")
+    ]
+    assert sums == [8.25, 8.5, 0.025]

@@ -62,3 +62,12 @@ async def test_the_page_explains_the_request_that_is_looked_for_and_escapes_what
     assert "first token in 250 ms (predicted 200 ms)" in dom
     assert dom.count(html.escape(HOSTILE)) == 3  # the request id, the model and the tenant
     assert "<img" not in dom and dom.count("<script") == 1
+
+
+async def test_the_page_says_why_a_request_was_refused(render):
+    watched = Watched()
+    watched.refuse("late", 503, "queue_timeout", "m", priority=2, tenant=HOSTILE, queued_seconds=60)
+    async with watched.client() as client:
+        dom = await render(client.make_url("/").with_query(request_id="late"))
+    assert f"m · priority 2 · tenant {html.escape(HOSTILE)} · waited 60 s in the queue" in dom
+    assert "Refused with HTTP 503: no pod had room" in dom and "secret" not in dom

@@ -43,9 +43,7 @@ async def test_a_request_that_waited_is_recorded_at_its_arrival(path):
     watched = Watched(record_file=path)
     watched.finish(watched.route(tokens(100)))
     watched.now = 10
-    dispatch = watched.route(tokens(200))
-    dispatch.queued_seconds = 8
-    watched.finish(dispatch)
+    watched.finish(watched.route(tokens(200), queued_seconds=8))
     await watched.shut_down()
     assert [each.at for each in load_workload(str(path), requests=None)] == [0, 2]
 

@@ -57,3 +57,13 @@ def test_without_the_extra_it_warns_and_routes(monkeypatch, caplog):
     watched = Watched(tracing=True)
     watched.finish(watched.route(chat("hello")))
     assert "'tracing' extra" in caplog.records[0].reason
+
+
+async def test_a_span_starts_at_the_arrival_of_a_request_that_waited_and_then_was_refused(exporter):
+    watched, headers = Watched(tracing=True), {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+    watched.refuse("id", 503, "queue_timeout", headers=headers, queued_seconds=60)
+    await watched.shut_down()
+    [span] = exporter.get_finished_spans()
+    assert span.parent.span_id == int(CALLER, 16) and span.status.status_code is StatusCode.ERROR
+    assert span.end_time - span.start_time >= 60e9
+    assert span.attributes["tokenway.refusal"] == "queue_timeout" and "secret" not in span.to_json()
