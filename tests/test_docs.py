@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from picker.pool.endpoints_file import parse_endpoints_file
-from picker.routing.tenants import read_key_tenants
+from picker.routing.tenants import KeyTenants
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,5 +67,5 @@ def test_the_endpoints_example_loads():
 
 def test_the_key_file_example_loads(tmp_path):
     (tmp_path / "keys.yaml").write_text(yaml_example("Priorities and tenants"))
-    keys = read_key_tenants(tmp_path / "keys.yaml")
+    keys = KeyTenants(tmp_path / "keys.yaml")
     assert (keys.account_of("sk-example").tenant, keys.account_of("other").priority) == ("acme", -1)
