@@ -1,6 +1,5 @@
 """A trace file's rows, whatever its compression, encoding and layout."""
 
-import codecs
 import csv
 import functools
 import gzip
@@ -79,16 +78,8 @@ def _decompress(data: bytes) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
     # The fields that matter are ASCII, so a title or a note in a legacy code page does no harm.
-    return data.decode(encoding, errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 @functools.lru_cache(maxsize=64)

@@ -24,7 +24,7 @@ class PickerConfig:
     pod_metrics: PodMetricsSettings
     replaces_slo_routing: bool  # its own plugins consult the predictor
     outline: tuple[str, ...]  # what runs once defaults are filled in, as lines for a person
-    queue_limits: Mapping[str, Any] = field(default_factory=dict, compare=False)  # fields of QueueLimits
+    queue_limits: Mapping[str, Any] = field(compare=False)  # fields of QueueLimits
 
     def new_policy(self, predictor: "SloRouting | None" = None) -> Policy:
         """Shares no state with any other. The caller adds `predictor` to the observers."""
