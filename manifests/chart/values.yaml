@@ -21,6 +21,8 @@ picker:
   leaderElection: false
   # An EndpointPickerConfig, as a map or as text. With none, the default policy runs.
   config: null
+  # A Secret whose entry "tenants.yaml" gives each API key's tenant and priority. Changes apply without a restart.
+  apiKeyTenantsSecret: ""
   extraArgs: []
   env: []
   # The limit leaves room for the 512Mi of request bodies that the picker may hold.
@@ -131,13 +133,15 @@ metrics:
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
 
-# Scales the backend on tokenway_backlog_seconds. Set backend.replicas to null with it.
+# Scales the backend on tokenway_backlog_seconds. Set backend.replicas to null, and enable the ServiceMonitor.
 autoscaling:
   # none, keda, or hpa, which needs an adapter that serves the metric as an external one.
   kind: none
   minReplicas: 1
   maxReplicas: 8
-  backlogSecondsPerPod: 10
+  # Set it to the metric per pod at the most traffic that still meets your targets. Long prompts and replies
+  # bear several times this; short ones are already late at 2, so the default errs towards spare pods.
+  backlogSecondsPerPod: 1
   # For keda.
   prometheusUrl: ""
 

@@ -4,7 +4,7 @@ set -euo pipefail
 prefix="$(cd "$(dirname "$0")/../.." && pwd)/.cluster-tools"
 
 missing() {
-    for program in kube-apiserver kube-controller-manager etcd kubectl helm valkey-server; do
+    for program in kube-apiserver kube-controller-manager etcd kubectl helm valkey-server prometheus; do
         command -v "$program" >/dev/null || printf '%s ' "$program"
     done
 }
@@ -19,7 +19,7 @@ PATH="$PATH:$prefix/bin"
 if [ -n "$(missing)" ]; then
     command -v micromamba >/dev/null || fail "found no micromamba"
     micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-        'kubernetes-server=1.34' 'kubernetes-client=1.34' kubernetes-helm etcd valkey-server >&2 ||
+        'kubernetes-server=1.34' 'kubernetes-client=1.34' kubernetes-helm etcd valkey-server prometheus >&2 ||
         fail "the fetch failed"
 fi
 echo "$prefix/bin"

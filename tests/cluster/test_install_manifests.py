@@ -192,6 +192,7 @@ def test_a_change_to_envoy_rolls_the_pod_and_a_change_of_policy_does_not(tmp_pat
         ({"shutdown": {"delaySeconds": 0}}, "delaySeconds"),
         ({"picker": {"leaderElection": True}}, "mode=gateway"),
         ({"mode": "gateway"}, "gateway.name"),
+        ({"autoscaling": {"kind": "hpa"}, "backend": {"replicas": None}}, "serviceMonitor"),
         ({"mode": "gateway", "gateway": {"name": "g"}, "envoy": {"failOpen": True}}, "failureMode"),
         ({"state": {"urlSecret": "mine", "valkey": {"enabled": True}}}, "set one"),
         ({"state": {"valkey": {"maxMemory": "0mb"}}}, "maxMemory"),
@@ -206,8 +207,8 @@ def test_bad_values_are_refused_by_name(values, named):
 
 @pytest.mark.parametrize(("kind", "made"), [("hpa", "horizontalpodautoscaler"), ("keda", "scaledobject")])
 def test_autoscaling_alerts_and_the_dashboard_are_admitted(site, kind, made):
-    scaling = {"kind": kind, "prometheusUrl": "http://prometheus:9090"}
-    metrics = {"auth": False, "alerts": True, "dashboard": True}
+    scaling = {"kind": kind, "prometheusUrl": "http://prometheus:9090", "backlogSecondsPerPod": 1.5}
+    metrics = {"auth": False, "alerts": True, "dashboard": True, "serviceMonitor": {"enabled": True}}
     site.install({"backend": {"replicas": None}, "autoscaling": scaling, "metrics": metrics})
     assert "tokenway_backlog_seconds" in site.kubectl("get", made, "tokenway-backend", "-o", "json")
     assert "TokenwayScrapesStale" in site.kubectl("get", "prometheusrule", "tokenway", "-o", "json")

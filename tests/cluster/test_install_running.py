@@ -110,13 +110,14 @@ def test_tls_keys_and_metrics_tokens_guard_the_pod_and_rotate(site):
     pair = certificate()
     site.set_secret("tls", pair)
     site.set_secret("keys", {"keys": "first\r\nsecond\n\n"})
+    site.set_secret("tenants", {"tenants.yaml": "version: 1\nkeys: [{key: first, tenant: early}]"})
     notes = site.install(
         {
             "backend": {"device": "simulated", "replicas": 1},
             "envoy": {"tlsSecret": "tls", "apiKeysSecret": "keys"},
             "metrics": {"serviceMonitor": {"enabled": True}},
             "pool": {"objectives": [{"name": "batch", "priority": -1}]},
-            "picker": {"config": CONFIG},
+            "picker": {"config": CONFIG, "apiKeyTenantsSecret": "tenants"},
         }
     )
     site.until(lambda: len(site.kubelet.ready()), 2)
@@ -155,11 +156,20 @@ def test_tls_keys_and_metrics_tokens_guard_the_pod_and_rotate(site):
     assert get(ip, 9090, "/metrics")[0] == 401
     assert (metrics_status("default"), metrics_status("tokenway-metrics")) == (403, 200)
 
+    def tenants_served(key, trusted):
+        assert status({"x-api-key": key}, trusted) == 200
+        token = site.cluster.token_for(site.namespace, "tokenway-metrics")
+        page = get(ip, 9090, "/status.json", {"authorization": f"Bearer {token}"})[1]
+        return set(re.findall(r'"tenant": ?"(\w+)"', page))
+
+    assert tenants_served("first", pair) == {"early"}
     renewed = certificate()
+    site.set_secret("tenants", {"tenants.yaml": "version: 1\nkeys: [{key: third, tenant: late}]"})
     site.set_secret("tls", renewed)
     site.set_secret("keys", {"keys": "third"})
     site.until(lambda: status({"authorization": "Bearer third"}, renewed), 200)
     site.until(lambda: status({"authorization": "Bearer first"}, renewed), 401)
+    site.until(lambda: tenants_served("third", renewed), {"early", "late"})
     (site.picker.folder / "api-keys" / "keys").unlink()
     site.until(lambda: status({"authorization": "Bearer third"}, renewed), 401)
 

@@ -28,7 +28,10 @@ groups:
         annotations:
           summary: "The picker cannot read the metrics of {{ $labels.endpoint }}, and routes by its ledger alone."
       - alert: TokenwayPredictorDrift
-        expr: tokenway_predictor_error_ratio > 0.5 or tokenway_predictor_p90_coverage_ratio < 0.7
+        # Both figures describe the last requests, however long ago those were.
+        expr: >-
+          (tokenway_predictor_error_ratio > 0.5 or tokenway_predictor_p90_coverage_ratio < 0.7)
+          and rate(tokenway_predictor_samples_total[10m]) > 0
         for: 30m
         labels: {severity: info}
         annotations:

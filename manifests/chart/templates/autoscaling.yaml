@@ -3,6 +3,9 @@
 {{- if and (ne $scaling.kind "none") (or .Values.pool.selector (not (kindIs "invalid" .Values.backend.replicas))) }}
 {{- fail "autoscaling needs the chart's own backend, with backend.replicas=null" }}
 {{- end }}
+{{- if and (ne $scaling.kind "none") (not .Values.metrics.serviceMonitor.enabled) }}
+{{- fail "autoscaling needs metrics.serviceMonitor.enabled, or nothing would scrape the metric" }}
+{{- end }}
 {{- if eq $scaling.kind "hpa" }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -36,6 +39,9 @@ spec:
       metadata:
         serverAddress: {{ required "autoscaling.kind=keda needs autoscaling.prometheusUrl" $scaling.prometheusUrl | quote }}
         {{- /* Pickers that share their books each report the whole pool's work. */}}
-        query: {{ if include "tokenway.stateSecret" . }}max{{ else }}sum{{ end }}(avg_over_time(tokenway_backlog_seconds{namespace="{{ .Release.Namespace }}",job="{{ include "tokenway.name" . }}-metrics"}[1m]))
+        {{- $total := include "tokenway.stateSecret" . | empty | ternary "sum" "max" }}
+        {{- /* The average comes last, or a picker and the one that replaced it would both count in full. */}}
+        query: avg_over_time({{ $total }}(tokenway_backlog_seconds{namespace="{{ .Release.Namespace }}",job="{{ include "tokenway.name" . }}-metrics"})[1m:10s])
+        ignoreNullValues: "false"  # a failed scrape must not read as an idle pool
         threshold: {{ quote $scaling.backlogSecondsPerPod }}
 {{- end }}

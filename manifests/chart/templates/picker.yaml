@@ -68,6 +68,9 @@ spec:
             {{- if .Values.picker.config }}
             - --config-file=/etc/tokenway/picker/config.yaml
             {{- end }}
+            {{- if .Values.picker.apiKeyTenantsSecret }}
+            - --api-key-tenants=/etc/tokenway/tenants/tenants.yaml
+            {{- end }}
             {{- range .Values.picker.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -118,10 +121,16 @@ spec:
             {{- if .Values.picker.config }}
             - {name: config, mountPath: /etc/tokenway/picker, readOnly: true}
             {{- end }}
+            {{- if .Values.picker.apiKeyTenantsSecret }}
+            - {name: tenants, mountPath: /etc/tokenway/tenants, readOnly: true}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if .Values.picker.config }}
         - {name: config, configMap: {name: {{ $name }}-picker}}
+        {{- end }}
+        {{- with .Values.picker.apiKeyTenantsSecret }}
+        - {name: tenants, secret: {secretName: {{ quote . }}, items: [{key: tenants.yaml, path: tenants.yaml}]}}
         {{- end }}
         {{- if $standalone }}
         - {name: envoy, configMap: {name: {{ $name }}-envoy}}
