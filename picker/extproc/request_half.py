@@ -124,7 +124,7 @@ class RequestHalf:
         """Call before `close`."""
         if ticket := self._ticket:
             hints = ticket.hints._replace(queued_seconds=now - ticket.arrived_at if self._waiting else 0.0)
-            return Unrouted(self.request_id, refusal, ticket.payload.model, hints, now)
+            return Unrouted(self.request_id, refusal, ticket.demand.model, hints, now)
         return Unrouted(self.request_id, refusal, None, self._hints(), now)
 
     def close(self) -> None:
@@ -209,7 +209,7 @@ class RequestHalf:
             # A copy, as an error that is kept here would form a cycle with its traceback.
             raise RejectedError(self.refusal.status, self.refusal.code, str(self.refusal))
         if self.dispatch:
-            self._ticket = None  # it holds the prompt
+            self._ticket = None  # its callback would keep this object in a cycle
             yield self._send_on(stage, self.dispatch, body)
 
     def _decided(self, decision: Decision) -> None:

@@ -14,6 +14,7 @@ _HASH_BYTES, _OFFSET_BYTES = 8, 4
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
+_Priority = Annotated[int, msgspec.Meta(ge=-MAX_COUNT, le=MAX_COUNT)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 _Target = Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
 _Name = Annotated[str, msgspec.Meta(max_length=64)]
@@ -40,6 +41,7 @@ class LeaseTerms(msgspec.Struct, array_like=True, gc=False):
     max_output_tokens: _Count | None
     ttft_target: _Target | None
     tpot_target: _Target | None
+    priority: _Priority = 0
 
     def __post_init__(self) -> None:
         if self.uncached_tokens > self.prompt_tokens:

@@ -93,6 +93,7 @@ def _terms(lease: Lease) -> LeaseTerms:
         max_output_tokens=None if limit is None else _count(limit),
         ttft_target=_target(demand.targets.ttft),
         tpot_target=_target(demand.targets.tpot),
+        priority=_count(demand.hints.priority, least=-MAX_COUNT),
     )
 
 

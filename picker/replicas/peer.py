@@ -80,7 +80,7 @@ class Peer:
             text_bytes=0,
             prompts=terms.prompts,
             at=started_at,
-            hints=Hints(Targets(terms.ttft_target, terms.tpot_target)),
+            hints=Hints(Targets(terms.ttft_target, terms.tpot_target), terms.priority),
         )
         return Lease(
             demand,

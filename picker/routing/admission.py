@@ -2,23 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 from picker.errors import RejectedError
 from picker.faults import report_fault
-from picker.load.demand import Hints
+from picker.load.demand import Demand, Hints
 from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
 from picker.routing import eligibility, roles, saturation
 from picker.routing.backlog import request_seconds
-from picker.routing.fair_queue import Decision, FairQueue, Lane, Ticket
+from picker.routing.cached import cached_tokens_on
+from picker.routing.dispatch import Dispatch
+from picker.routing.fair_queue import Decision, FairQueue, Ticket
+from picker.routing.headroom import Headroom
+from picker.routing.room import Detector, Room, has_room
 from picker.routing.router import Router
 
 __all__ = ["Admission", "Decision", "QueueLimits", "Ticket"]
 
 MAX_SUMMARY_ROWS = 50
+# Sending the first request to whichever pod frees would throw the caches away when they matter most.
+# So one that is cached there may overtake it, if it is of the same tenant and due only a little later.
+OVERTAKING_SECONDS = 3.0
+MAX_OVERTAKERS = 256
+NEGLIGIBLE_TOKENS = 256
 
 # Told of each wait that ends: the request, the seconds, and the decision, or None if the client left.
 WaitObserver = Callable[[Ticket, float, Decision | None], None]
@@ -30,7 +39,7 @@ class QueueLimits:
     max_bytes: int = 256 * 2**20
     timeout_seconds: float = 60.0
     empty_pool_seconds: float = 0.0
-    has_room: Callable[[Endpoint], bool] | None = None  # a config's detector, which a pod must also pass
+    has_room: Detector | None = None  # which a pod must pass as well as our own test
 
 
 class Admission:
@@ -45,7 +54,7 @@ class Admission:
         self._now = 0.0
         self._pool_empty_at = -math.inf
         self._closed = False
-        self._contention = saturation.Contention()
+        self._headroom = Headroom()
 
     def submit(
         self,
@@ -59,9 +68,9 @@ class Admission:
     ) -> Ticket:
         """Calls `on_decision` exactly once, unless the ticket is cancelled first; at once if it can."""
         hinted = None if subset is None else frozenset(subset)
-        ticket = Ticket(payload, hinted, hints, now, size_bytes, on_decision)
-        self._contention.note_arrival(hints.priority, self.router.pool.ready, len(self.queue.tickets), now)
-        self.pump(now)  # whatever still waits after this has no use for the room that is left
+        ticket = Ticket(self.router.size_up(payload, now, hints), hinted, size_bytes, on_decision)
+        self.pump(now)  # so that room goes first to those that wait, in any lane
+        decision: Decision | None
         try:
             decision = self._decide_on_arrival(ticket, now)
         except RejectedError as error:
@@ -111,29 +120,52 @@ class Admission:
             for flow in flows[:MAX_SUMMARY_ROWS]
         ]
 
-    def _decide_on_arrival(self, ticket: Ticket, now: float) -> Decision | None:
-        """None if it must wait."""
-        bodyless = ticket.payload.api is Api.OTHER and not ticket.size_bytes  # such as a model list
-        awaits_pool = self.limits.empty_pool_seconds and not self.router.pool.ready
-        if bodyless or not (awaits_pool or self._is_full(ticket, now)):
-            if not bodyless and self._contention.outranked(ticket.hints.priority, now):
+    def _decide_on_arrival(self, ticket: Ticket, now: float) -> Dispatch | None:
+        """None if it must wait. Raises RejectedError."""
+        demand = ticket.demand
+        if demand.api is Api.OTHER and not ticket.size_bytes:  # such as a model list, which is no work
+            return self.router.book(demand, self.router.eligible(demand, ticket.subset))
+        if self.router.pool.ready or not self.limits.empty_pool_seconds:
+            endpoints = self.router.eligible(demand, ticket.subset)
+            room = self._room(demand, endpoints, now)
+            if self.router.policy.permits:
+                ticket.permitted = frozenset(room.permitted)
+            # Headroom may fit a short prompt and not the long one ahead of it, which must not starve.
+            behind_others = room.is_rationed and ticket.lane in self.queue.lanes
+            if not (behind_others or room.is_full_for(demand)):
                 # Left to choose freely, the policy could pile it on a pod whose headroom is gone.
-                endpoints = self.router.eligible(ticket.payload, ticket.subset)
-                return self._route(ticket, self._open_to(ticket, endpoints, now), now)
-            return self.router.route(ticket.payload, ticket.subset, now, ticket.hints)
-        if ticket.hints.priority < 0 and not awaits_pool:
-            return RejectedError(
-                429, "saturated", "This low-priority request was shed: the pool is saturated."
-            )
+                among = room.narrowed_to(room.pods_for(demand)) if room.is_rationed else endpoints
+                dispatch = self._book(demand, among, endpoints)
+                self._note_arrival(ticket, dispatch.cached_tokens)
+                return dispatch
+            self._size_up_wait(ticket, room.permitted)
+            if ticket.hints.priority < 0:
+                cause = "This low-priority request was shed: the pool is saturated."
+                raise RejectedError(429, "saturated", cause)
+        else:
+            self._size_up_wait(ticket, [])
         if self._closed:
-            return RejectedError(503, "shutting_down", "The router is shutting down.")
-        # Otherwise it would push others out, only to be refused itself.
-        return _queue_full() if ticket.size_bytes > self.limits.max_bytes else None
+            raise RejectedError(503, "shutting_down", "The router is shutting down.")
+        if ticket.size_bytes > self.limits.max_bytes:  # it would push others out, only to be refused itself
+            raise _queue_full()
+        return None
+
+    def _size_up_wait(self, ticket: Ticket, permitted: list[Endpoint]) -> None:
+        tokens = ticket.demand.prompt_tokens
+        uncached = {each: tokens - cached_tokens_on(each, ticket.demand) for each in permitted}
+        least = min(uncached.values(), default=tokens)
+        ticket.cold_on = frozenset(
+            each for each in permitted if uncached[each] > 2 * least + NEGLIGIBLE_TOKENS
+        )
+        self._note_arrival(ticket, tokens - least)
+
+    def _note_arrival(self, ticket: Ticket, cached_tokens: int) -> None:
+        ready, queued = self.router.pool.ready, len(self.queue.tickets)
+        ticket.work_seconds = request_seconds(ticket.demand, cached_tokens, ready)
+        self._headroom.note_arrival(ticket.hints.priority, ticket.work_seconds, ready, queued, self._now)
 
     def _enqueue(self, ticket: Ticket) -> None:
-        demand, limits, queue = self.router.size_up(ticket.payload, ticket.hints), self.limits, self.queue
-        ticket.tokens = demand.prompt_tokens + round(demand.expected_output_tokens)
-        ticket.work_seconds = request_seconds(demand, self.router.pool.ready)
+        limits, queue = self.limits, self.queue
         # With no target, the time limit is the deadline, so that requests with one cannot starve it.
         patience = min(ticket.hints.targets.ttft or math.inf, limits.timeout_seconds)
         ticket.rank = (ticket.arrived_at + patience, next(self._arrivals))
@@ -143,70 +175,68 @@ class Admission:
 
     def _release_one(self, now: float) -> bool:
         """Whether it decided any request."""
-        if not any(map(self._has_room, self._takers(self.router.pool.ready, now))) and self._all_admit(now):
+        if self._is_closed_to_all(now):
             return False
-        usable: dict[Lane, list[Endpoint] | None] = {}
-        for lane in self.queue.lanes:
-            ticket = self.queue.any_of(lane)
+        for first in self.queue.heads():
             try:
-                endpoints = self.router.eligible(ticket.payload, ticket.subset)
+                room = self._room(first.demand, self.router.eligible(first.demand, first.subset), now)
             except RejectedError as error:  # its pods have left, or the first to come serve another model
-                self._refuse(ticket, error.with_traceback(None))
+                self._refuse(first, error.with_traceback(None))
                 return True
-            if not self._takers(endpoints, now):
-                usable[lane] = None  # routing says why
-                continue
-            among = self._open_to(ticket, endpoints, now)
-            among = [each for each in among if saturation.takes_backlog(each, now)]
-            if not set(among).isdisjoint(roles.decoders(endpoints)):
-                usable[lane] = among
-        if not usable:
-            return False
-        ticket = self.queue.first_of(usable)
-        decision = self._route(ticket, usable[ticket.lane], now)
-        self.queue.remove(ticket, served=not isinstance(decision, RejectedError))
-        self._conclude(ticket, decision)
-        return True
+            ticket, pods = self._match(first, room, now)
+            if pods or not room.permitted:  # with none permitted, routing says why
+                self._release(ticket, room.narrowed_to(pods), room.endpoints, now)
+                return True
+        return False
 
-    def _route(self, ticket: Ticket, among: list[Endpoint] | None, now: float) -> Decision:
+    def _is_closed_to_all(self, now: float) -> bool:
+        """A short cut. It does not hold with an unhealthy pod, which a lane that has no other may try."""
+        ready = self.router.pool.ready
+        decoders = roles.decoders(ready)
+        return (
+            bool(decoders)
+            and not any(has_room(each, self.limits.has_room) for each in eligibility.healthy(decoders, now))
+            and all(each.reachable and each.health.admits(now) for each in ready)
+        )
+
+    def _match(self, first: Ticket, room: Room, now: float) -> tuple[Ticket, list[Endpoint]]:
+        """The request to release, and the pods that may take it. There are none if all must wait."""
+        pods = [each for each in room.open_pods if saturation.takes_backlog(each, now)]
+        if pods and first.hints.targets.ttft is None:
+            for ticket in itertools.islice(self.queue.alongside(first), MAX_OVERTAKERS):
+                if ticket.rank[0] > first.rank[0] + OVERTAKING_SECONDS:
+                    break
+                warm = [each for each in pods if each not in ticket.cold_on]
+                if fitting := room.pods_for(ticket.demand, warm):
+                    return ticket, fitting
+        return first, room.pods_for(first.demand, pods)
+
+    def _release(self, ticket: Ticket, among: list[Endpoint], eligible: list[Endpoint], now: float) -> None:
         hints = ticket.hints._replace(queued_seconds=max(0.0, now - ticket.arrived_at))
         try:
-            return self.router.route(ticket.payload, ticket.subset, now, hints, among=among)
+            dispatch = self._book(replace(ticket.demand, at=now, hints=hints), among, eligible)
         except RejectedError as error:
-            # The policy's filters may allow only pods that are full, which is no reason to refuse it.
-            if among and error.code == "no_candidates":
-                return self._route(ticket, None, now)
-            return error.with_traceback(None)
+            self._refuse(ticket, error.with_traceback(None))
         except Exception:
             report_fault("request")
-            return RejectedError(500, "internal_error", "The router failed to route the request.")
+            self._refuse(
+                ticket, RejectedError(500, "internal_error", "The router failed to route the request.")
+            )
+        else:
+            self.queue.remove(ticket, served=True)
+            self._conclude(ticket, dispatch)
 
-    def _is_full(self, ticket: Ticket, now: float) -> bool:
-        takers = self._takers(self.router.eligible(ticket.payload, ticket.subset), now)
-        return bool(takers) and not any(self._with_room(ticket, takers, now))
+    def _book(self, demand: Demand, among: list[Endpoint], eligible: list[Endpoint]) -> Dispatch:
+        try:
+            return self.router.book(demand, among)
+        except RejectedError as error:
+            # A filter that has no permit may keep only pods that are full, which is no reason to refuse it.
+            if error.code != "no_candidates" or len(among) == len(eligible):
+                raise
+        return self.router.book(demand, eligible)
 
-    def _open_to(self, ticket: Ticket, endpoints: list[Endpoint], now: float) -> list[Endpoint]:
-        """The decoders that have room for it and, if there are any, the prefill pods."""
-        with_room = list(self._with_room(ticket, self._takers(endpoints, now), now))
-        decoders = set(roles.decoders(endpoints))
-        return with_room and [*with_room, *(each for each in endpoints if each not in decoders)]
-
-    def _with_room(self, ticket: Ticket, takers: list[Endpoint], now: float) -> Iterator[Endpoint]:
-        if self._contention.outranked(priority := ticket.hints.priority, now):
-            takers = [each for each in takers if saturation.has_headroom(each, priority, now)]
-        return filter(self._has_room, takers)
-
-    def _takers(self, endpoints: list[Endpoint], now: float) -> list[Endpoint]:
-        """A dead pod holds no load, and must not pass for room."""
-        return eligibility.healthy(roles.decoders(endpoints), now)
-
-    def _all_admit(self, now: float) -> bool:
-        """If not, a lane may have only unhealthy pods, which are then tried."""
-        return all(each.reachable and each.health.admits(now) for each in self.router.pool.ready)
-
-    def _has_room(self, endpoint: Endpoint) -> bool:
-        configured = self.limits.has_room
-        return saturation.has_room(endpoint) and (configured is None or configured(endpoint))
+    def _room(self, demand: Demand, endpoints: list[Endpoint], now: float) -> Room:
+        return Room(demand, endpoints, self.router.policy.permits, self.limits.has_room, self._headroom, now)
 
     def _expire(self, arrived_by: float, code: str, message: str) -> None:
         while (oldest := next(iter(self.queue.tickets), None)) and oldest.arrived_at <= arrived_by:

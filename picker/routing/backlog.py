@@ -4,21 +4,26 @@ from collections.abc import Sequence
 
 from picker.latency.costs import Costs, attention_of
 from picker.load.demand import Demand
+from picker.load.ledger import Lease
 from picker.pool.endpoint import Endpoint
 
 
-def request_seconds(demand: Demand, endpoints: Sequence[Endpoint]) -> float:
-    """Of a request that has no pod yet, so none of it counts as cached."""
-    costs = endpoints[0].speed.costs if endpoints else Costs()
-    tokens = demand.prompt_tokens
-    prefill = costs.prefill_seconds(tokens, attention_of(tokens, tokens, max(1, demand.prompts)))
-    return prefill + _decode_seconds(costs, demand, 0)
+def request_seconds(demand: Demand, cached_tokens: int, endpoints: Sequence[Endpoint]) -> float:
+    costs = endpoints[0].speed.pool_costs if endpoints else Costs()
+    uncached = demand.prompt_tokens - cached_tokens
+    attention = attention_of(demand.prompt_tokens, uncached, max(1, demand.prompts))
+    return costs.prefill_seconds(uncached, attention) + _decode_seconds(costs, demand, 0)
 
 
 def booked_seconds(endpoint: Endpoint) -> float:
+    """Of this picker's requests only, so that the figures of several pickers add up."""
     ledger, costs = endpoint.ledger, endpoint.speed.costs
-    decode = sum(_decode_seconds(costs, lease.demand, lease.generated_tokens) for lease in ledger.leases)
-    return costs.prefill_seconds(ledger.prefill_tokens, ledger.prefill_attention) + decode
+    return sum(_lease_seconds(costs, lease) for lease in ledger.leases if lease not in ledger.foreign)
+
+
+def _lease_seconds(costs: Costs, lease: Lease) -> float:
+    prefill = 0.0 if lease.generated_tokens else costs.prefill_seconds(lease.uncached_tokens, lease.attention)
+    return prefill + _decode_seconds(costs, lease.demand, lease.generated_tokens)
 
 
 def _decode_seconds(costs: Costs, demand: Demand, generated: int) -> float:

@@ -1,14 +1,15 @@
 """The order in which waiting requests go: by priority, then by tenants' share of tokens, then by deadline."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from picker.errors import RejectedError
-from picker.load.demand import Hints
-from picker.payloads.request import Api, RequestPayload
+from picker.load.demand import Demand, Hints
+from picker.payloads.request import Api
+from picker.pool.endpoint import Endpoint
 from picker.routing.dispatch import Dispatch
 
 MAX_IDLE_TENANTS = 1000  # of each priority
@@ -22,25 +23,38 @@ class Lane(NamedTuple):
     model: str | None
     known_api: bool
     subset: frozenset[str] | None
+    permitted: frozenset[Endpoint]  # by the config's filters, when it arrived; empty if it has none
     priority: int
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    payload: RequestPayload
+    demand: Demand  # as of its arrival
     subset: frozenset[str] | None
-    hints: Hints
-    arrived_at: float
     size_bytes: int
     on_decision: Callable[[Decision], None]
-    # These are set only if it has to wait.
-    tokens: int = 0  # of its prompt and its expected reply
+    permitted: frozenset[Endpoint] = frozenset()
+    # These matter only if it waits.
+    cold_on: frozenset[Endpoint] = frozenset()  # pods that lack much of what another has cached
     work_seconds: float = 0.0
     rank: tuple[float, int] = (0.0, 0)  # its deadline, then its place in the order of arrival
 
     @property
+    def hints(self) -> Hints:
+        return self.demand.hints
+
+    @property
+    def arrived_at(self) -> float:
+        return self.demand.at
+
+    @property
+    def tokens(self) -> int:
+        return self.demand.prompt_tokens + round(self.demand.expected_output_tokens)
+
+    @property
     def lane(self) -> Lane:
-        return Lane(self.payload.model, self.payload.api is not Api.OTHER, self.subset, self.hints.priority)
+        model, known_api = self.demand.model, self.demand.api is not Api.OTHER
+        return Lane(model, known_api, self.subset, self.permitted, self.hints.priority)
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +77,11 @@ class _Band:
 
 
 _RANK = attrgetter("rank")
+
+
+def _turn(head: tuple[Flow, Ticket]) -> tuple[int, float, tuple[float, int]]:
+    flow, ticket = head
+    return -flow.priority, flow.served, ticket.rank
 
 
 class FairQueue:
@@ -104,12 +123,16 @@ class FairQueue:
         if not flow.tickets:
             self._retire(band, flow)
 
-    def first_of(self, lanes: Collection[Lane]) -> Ticket:
-        heads = ((flow, tickets[0]) for lane in lanes for flow, tickets in self.lanes[lane].items())
-        return min(heads, key=lambda head: (-head[0].priority, head[0].served, head[1].rank))[1]
+    def heads(self) -> list[Ticket]:
+        """The first of each lane, in the order in which they should go."""
+        firsts = (
+            min(((flow, each[0]) for flow, each in lane.items()), key=_turn) for lane in self.lanes.values()
+        )
+        return [ticket for _, ticket in sorted(firsts, key=_turn)]
 
-    def any_of(self, lane: Lane) -> Ticket:
-        return next(iter(self.lanes[lane].values()))[0]
+    def alongside(self, ticket: Ticket) -> list[Ticket]:
+        """Its tenant's requests in its lane, by deadline. Their order changes nobody's share."""
+        return self.lanes[ticket.lane][self._bands[ticket.hints.priority].flows[ticket.hints.tenant]]
 
     def most_expendable(self, *, by_bytes: bool) -> Ticket:
         """The newest request of the tenant that takes the most room in the lowest priority."""

@@ -22,6 +22,8 @@ class Candidate(NamedTuple):
 
 # If it keeps none, the request gets 429, as upstream's does.
 Filter = Callable[[Demand, Sequence[Candidate]], Sequence[Candidate]]
+# Whether a request may ever run on a pod, whatever its load. It has no side effects.
+Permit = Callable[[Demand, Endpoint], bool]
 # Gives each candidate a value from 0 to 1, the best.
 Scorer = Callable[[Demand, Sequence[Candidate]], Sequence[float]]
 # From the candidates' total scores to their indices: the pick, then any fallbacks.
@@ -85,6 +87,7 @@ class Policy:
     scorers: Sequence[Weighted]
     filters: Sequence[Filter] = ()
     observers: Sequence[Observer] = ()
+    permits: Sequence[Permit] = ()  # what some of the filters enforce; the queue looks for room within it
     scrape_interval_seconds: float = DEFAULT_SCRAPE_INTERVAL_SECONDS  # what it was designed for
     ranker: Ranker = highest_score
     request_markers: Sequence[RequestMarker] = ()

@@ -49,25 +49,38 @@ class Router:
         self._open: dict[Dispatch, None] = {}
 
     def route(
-        self,
-        payload: RequestPayload,
-        subset: Collection[str] | None,
-        now: float,
-        hints: Hints = NO_HINTS,
-        *,
-        among: list[Endpoint] | None = None,
+        self, payload: RequestPayload, subset: Collection[str] | None, now: float, hints: Hints = NO_HINTS
     ) -> Dispatch:
-        """Raises RejectedError if no endpoint can take it. Otherwise the caller must `finish` it.
+        """Without the queue: at once, however full the pool is."""
+        demand = self.size_up(payload, now, hints)
+        return self.book(demand, self.eligible(demand, subset))
 
-        `among` narrows the choice to some of the `eligible` endpoints.
-        """
-        endpoints = among or self.eligible(payload, subset)
-        demand = self._sizes.estimate(payload, now, hints)
+    def size_up(self, payload: RequestPayload, now: float, hints: Hints) -> Demand:
+        return self._sizes.estimate(payload, now, hints)
+
+    def eligible(self, demand: Demand, subset: Collection[str] | None) -> list[Endpoint]:
+        """Raises RejectedError if there are none."""
+        endpoints = self.pool.ready
+        if not endpoints:
+            raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")
+        if subset is not None and self._honour_subset:
+            endpoints = eligibility.in_subset(endpoints, subset)
+        if demand.model and self._filter_by_model:
+            serving = eligibility.serving(endpoints, demand.model)
+            # On a path that we do not know, `model` may mean something else.
+            if not serving and demand.api is not Api.OTHER:
+                self.pool.unknown_model_requests_total += 1
+                raise eligibility.unknown_model(demand.model)
+            endpoints = serving or endpoints
+        return endpoints
+
+    def book(self, demand: Demand, endpoints: list[Endpoint]) -> Dispatch:
+        """Raises RejectedError if the policy takes none of them. Otherwise the caller must `finish` it."""
         ranking, prefiller = place(self.policy, demand, endpoints, self._split_min_tokens, self.random)
         (pick, *others), chosen = ranking
         if prefiller:  # a retry keeps the header, and a pod cannot hand off to itself
             others = [each for each in others if each.endpoint is not prefiller]
-        dispatch = Dispatch(demand, pick.endpoint, self.policy, now, prefiller)
+        dispatch = Dispatch(demand, pick.endpoint, self.policy, demand.at, prefiller)
         dispatch.fallbacks = [
             each.endpoint.address for each in others[: max(chosen - 1, self._offered_fallbacks)]
         ]
@@ -97,9 +110,6 @@ class Router:
                 dispatch.demand, usage.prompt_tokens, usage.output_tokens or dispatch.seen_tokens
             )
 
-    def size_up(self, payload: RequestPayload, hints: Hints) -> Demand:
-        return self._sizes.estimate(payload, hints=hints)
-
     def lengths_of(self, model: str | None) -> OutputLengths:
         return self._sizes.estimate(RequestPayload(Api.OTHER, (), model=model)).lengths
 
@@ -120,18 +130,3 @@ class Router:
                 dispatch.hold_in_queue(now)
             elif dispatch.estimating:
                 dispatch.advance_estimate(now)
-
-    def eligible(self, payload: RequestPayload, subset: Collection[str] | None) -> list[Endpoint]:
-        endpoints = self.pool.ready
-        if not endpoints:
-            raise RejectedError(503, "no_endpoints", "The pool has no ready endpoints.")
-        if subset is not None and self._honour_subset:
-            endpoints = eligibility.in_subset(endpoints, subset)
-        if payload.model and self._filter_by_model:
-            serving = eligibility.serving(endpoints, payload.model)
-            # On a path that we do not know, `model` may mean something else.
-            if not serving and payload.api is not Api.OTHER:
-                self.pool.unknown_model_requests_total += 1
-                raise eligibility.unknown_model(payload.model)
-            endpoints = serving or endpoints
-        return endpoints

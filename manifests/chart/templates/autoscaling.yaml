@@ -38,10 +38,8 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: {{ required "autoscaling.kind=keda needs autoscaling.prometheusUrl" $scaling.prometheusUrl | quote }}
-        {{- /* Pickers that share their books each report the whole pool's work. */}}
-        {{- $total := include "tokenway.stateSecret" . | empty | ternary "sum" "max" }}
         {{- /* The average comes last, or a picker and the one that replaced it would both count in full. */}}
-        query: avg_over_time({{ $total }}(tokenway_backlog_seconds{namespace="{{ .Release.Namespace }}",job="{{ include "tokenway.name" . }}-metrics"})[1m:10s])
+        query: avg_over_time(sum(tokenway_backlog_seconds{namespace="{{ .Release.Namespace }}",job="{{ include "tokenway.name" . }}-metrics"})[1m:10s])
         ignoreNullValues: "false"  # a failed scrape must not read as an idle pool
         threshold: {{ quote $scaling.backlogSecondsPerPod }}
 {{- end }}

@@ -41,14 +41,20 @@ class ProfileSwitch:
         self._chosen = next(iter(profiles.values()))
 
     def policy(self) -> Policy:
-        return Policy([Weighted(self._score)], [self._keep], ranker=self._rank)
+        return Policy([Weighted(self._score)], [self._keep], permits=[self._permits], ranker=self._rank)
 
-    def _keep(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    def _profile_of(self, demand: Demand) -> Policy:
         header, default = self._handler
         name = demand.hints.headers.get(header, "").strip() or default
         if name not in self._profiles:
             raise RejectedError(400, "unknown_profile", f"The {header} header names no scheduling profile.")
-        self._chosen = self._profiles[name]
+        return self._profiles[name]
+
+    def _permits(self, demand: Demand, endpoint: Endpoint) -> bool:
+        return all(permit(demand, endpoint) for permit in self._profile_of(demand).permits)
+
+    def _keep(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        self._chosen = self._profile_of(demand)
         for keep in self._chosen.filters:
             candidates = candidates and keep(demand, candidates)
         return candidates

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from picker.load.demand import Demand
+from picker.pool.endpoint import Endpoint
 from picker.routing.config.fields import Fields
 from picker.routing.config.plugin import Builder, Plugin, Shared
-from picker.routing.policy import Candidate
+from picker.routing.policy import Candidate, Permit
 from picker.routing.roles import ROLE_LABEL
 
 _RANGE = re.compile(r" *([0-9]{1,12}) *- *([0-9]{1,12}) *")
@@ -15,11 +17,15 @@ _EDGE_FIT = 0.3  # a prompt inside a pod's range scores above this, and one outs
 _Test = Callable[[Mapping[str, str]], bool]
 
 
-def _keeping(*tests: _Test) -> Plugin:
+def _permitting(permit: Permit) -> Plugin:
     def keep(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
-        return [each for each in candidates if all(test(each.endpoint.spec.labels) for test in tests)]
+        return [each for each in candidates if permit(demand, each.endpoint)]
 
-    return Plugin(filter=keep)
+    return Plugin(filter=keep, permit=permit)
+
+
+def _keeping(*tests: _Test) -> Plugin:
+    return _permitting(lambda demand, endpoint: all(test(endpoint.spec.labels) for test in tests))
 
 
 def _one_of(label: str, values: Collection[str], *, or_absent: bool = False) -> _Test:
@@ -57,15 +63,15 @@ def _expression(fields: Fields) -> _Test:
 def context_length(parameters: Fields, shared: Shared) -> Plugin:
     label = parameters.text("label", "llm-d.ai/context-length-range")
 
+    def fit(demand: Demand, endpoint: Endpoint) -> float:
+        return _fit(endpoint.spec.labels.get(label), demand.prompt_tokens)
+
     def score(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
-        return [_fit(endpoint.spec.labels.get(label), demand.prompt_tokens) for endpoint, _ in candidates]
+        return [fit(demand, endpoint) for endpoint, _ in candidates]
 
-    def keep(demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
-        return [
-            each for each, fit in zip(candidates, score(demand, candidates), strict=True) if fit > _EDGE_FIT
-        ]
-
-    return Plugin(scorer=score, filter=keep if parameters.flag("enableFiltering", False) else None)
+    if not parameters.flag("enableFiltering", False):
+        return Plugin(scorer=score)
+    return replace(_permitting(lambda demand, endpoint: fit(demand, endpoint) > _EDGE_FIT), scorer=score)
 
 
 def _fit(span: str | None, tokens: int) -> float:

@@ -14,6 +14,7 @@ from picker.routing.policy import (
     Decider,
     Filter,
     Observer,
+    Permit,
     Ranker,
     ReplyMarker,
     RequestMarker,
@@ -54,6 +55,7 @@ class Stages(NamedTuple):
 class Plugin:
     # These act in the profiles that name the plugin.
     filter: Filter | None = None
+    permit: Permit | None = None  # the filter's rule, if it does not depend on load
     scorer: Scorer | None = None
     picker: Ranker | None = None
     # These act on every request, unless the plugin is one of the above and no profile names it.

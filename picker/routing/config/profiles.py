@@ -26,6 +26,7 @@ class Profile(NamedTuple):
                 if each.plugin.scorer
             ],
             [each.plugin.filter for each in self.filters if each.plugin.filter],
+            permits=[each.plugin.permit for each in self.filters if each.plugin.permit],
             ranker=self.picker.plugin.picker,
         )
 

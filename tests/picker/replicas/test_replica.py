@@ -8,6 +8,7 @@ from picker.load.demand import Hints, Targets
 from picker.payloads.usage import Usage
 from picker.pool.spec import EndpointSpec
 from picker.replicas.replica import PEER_TTL_SECONDS, Replica
+from picker.routing.backlog import booked_seconds
 from picker.routing.dispatch import Outcome
 from picker.routing.policies import DEFAULT_POLICY
 from tests.picker.fixtures import address, new_router, scrape, tokens
@@ -178,3 +179,10 @@ def test_unsent_placements_are_bounded(a, monkeypatch):
         a.replica.tick(0)
     assert sum(map(len, a.replica.take_placements())) <= 5000
     assert a.replica.dropped_placements_total > 0
+
+
+def test_a_peers_request_keeps_its_priority_and_counts_once_in_the_backlog(a, b):
+    a.router.route(tokens(1000), None, 0, Hints(priority=7))
+    a.tell(b, 0)
+    assert [lease.demand.hints.priority for lease in b.ledger.leases] == [7]
+    assert booked_seconds(a.pod) > booked_seconds(b.pod) == 0

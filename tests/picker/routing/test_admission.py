@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,7 +8,7 @@ from picker.errors import RejectedError
 from picker.load.demand import Hints, Targets
 from picker.pool.report import ServedModels
 from picker.pool.spec import EndpointSpec
-from picker.routing.admission import Admission, QueueLimits
+from picker.routing.admission import OVERTAKING_SECONDS, Admission, QueueLimits
 from picker.routing.config.loader import load_config
 from picker.routing.dispatch import Outcome
 from tests.picker.fixtures import address, new_router, tokens
@@ -23,7 +24,7 @@ class Desk:
         )
         self.running, self.served, self.refused, self.now = [], [], {}, 0.0
 
-    def submit(self, name, size=10, model=None, **hints):
+    def submit(self, name, size=10, model=None, first=0, **hints):
         def decided(decision):
             assert name not in self.served and name not in self.refused
             if isinstance(decision, RejectedError):
@@ -32,7 +33,7 @@ class Desk:
                 self.served.append(name)
                 self.running.append(decision)
 
-        payload = tokens(size, model=model, max_output_tokens=1)
+        payload = tokens(size, first, model=model, max_output_tokens=1)
         return self.admission.submit(
             payload, None, self.now, Hints(**hints), size_bytes=size, on_decision=decided
         )
@@ -168,6 +169,55 @@ def test_every_request_is_decided_once_within_the_bounds(steps):
     desk.admission.close(desk.now)
     assert sorted([*desk.served, *desk.refused, *cancelled]) == list(range(len(tickets)))
     assert not (queue.lanes or queue.flows or queue.size_bytes)
+
+
+LABEL_FILTER = b"""
+apiVersion: llm-d.ai/v1alpha1
+kind: EndpointPickerConfig
+plugins:
+- {type: header-profile-handler, parameters: {headerName: zone, defaultProfile: a}}
+- {type: by-label, name: in-a, parameters: {label: zone, validValues: [a]}}
+- {type: by-label, name: in-b, parameters: {label: zone, validValues: [b]}}
+- {type: by-label, name: in-c, parameters: {label: zone, validValues: [c]}}
+schedulingProfiles:
+- {name: a, plugins: [{pluginRef: in-a}]}
+- {name: b, plugins: [{pluginRef: in-b}]}
+- {name: c, plugins: [{pluginRef: in-c}]}
+"""
+
+
+def test_an_idle_pod_that_a_filter_rules_out_is_no_room_and_holds_up_nobody():
+    desk = Desk(0)
+    desk.router.policy = load_config(LABEL_FILTER).new_policy(None)
+    specs = [EndpointSpec(address(number), labels={"zone": zone}) for number, zone in enumerate("bax")]
+    desk.router.pool.update(specs, 0)
+    for name in ("b1", "a1", "a2", "b2", "c1", "d1"):
+        desk.submit(name, headers={"zone": name[0]})
+    assert (desk.served, desk.refused) == (["b1", "a1"], {"c1": "no_candidates", "d1": "unknown_profile"})
+    desk.finish()
+    assert desk.served == ["b1", "a1", "b2"]
+    assert [pod.ledger.requests for pod in desk.router.pool.ready] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gap_seconds", "hints", "goes_first"),
+    [
+        (1, {}, "warm"),
+        (OVERTAKING_SECONDS + 1, {}, "cold"),
+        (1, {"tenant": "another"}, "cold"),
+        (1, {"targets": Targets(60)}, "cold"),
+    ],
+)
+def test_a_request_that_is_cached_on_the_free_pod_may_overtake_a_little(gap_seconds, hints, goes_first):
+    desk = Desk(2)
+    desk.submit("one", 5000, first=1)
+    desk.submit("two", 5000, first=2)
+    assert [pod.ledger.requests for pod in desk.router.pool.ready] == [1, 1]
+    desk.submit("cold", 5100, first=2, **hints)
+    desk.wait(gap_seconds)
+    desk.submit("warm", 5100, first=1)
+    desk.finish()
+    assert desk.served[2:] == [goes_first]
 
 
 def test_flow_control_settings_become_limits():
