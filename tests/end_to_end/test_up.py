@@ -11,8 +11,8 @@ import pytest
 
 from tests.waiting import DEADLINE_SECONDS
 from workbench.commands.up import DEFAULT_MODEL
-from workbench.processes import free_port
-from workbench.stack import tokenway_command
+from workbench.processes import Processes, free_port
+from workbench.stack import start_pods, tokenway_command
 
 
 @contextlib.contextmanager
@@ -78,6 +78,16 @@ def test_the_printed_curl_line_works_and_sigkill_leaves_nothing():
         process.kill()
         assert len(children) == 5
         assert_all_end(children)
+
+
+def test_it_can_front_servers_that_already_run_and_leaves_them_running():
+    with Processes() as processes:
+        pods = start_pods(processes, [["--simulated", "--model", "mine"]] * 2)
+        with up("--endpoints", ",".join(pods), "--objective", "high=1") as (process, url, printed):
+            assert f"curl {url}/models" in printed and len(psutil.Process(process.pid).children()) == 2
+            with openai.OpenAI(base_url=url, api_key="unused") as client:
+                assert client.completions.create(model="mine", prompt="Hi", max_tokens=2).choices[0].text
+        assert not processes.take_exited()
 
 
 def test_everything_stops_when_the_picker_dies():

@@ -40,11 +40,13 @@ class _Pods(NamedTuple):
     "--prefill-pods", type=click.IntRange(0, 256), default=0, help="Further ones, which only run prompts."
 )
 @option("--split-min-tokens", type=click.IntRange(0), help="Uncached tokens from which those are used.")
+@option("--endpoints", metavar="HOST:PORT,...", help="Route to these running servers, and start none.")
 @host_option
 @option("--port", type=PORT, default=ports.GATEWAY, help="Where Envoy takes requests.")
 @option("--metrics-port", type=PORT, help=f"The picker's metrics.  [default: {ports.METRICS} if free]")
 @switch("--simulated", help="Pods run a timing model: no torch, no download.")
 @option("--policy", type=click.Choice(list(POLICIES)), default=DEFAULT_POLICY, help="How to pick.")
+@option("--objective", "objectives", multiple=True, metavar="NAME=PRIORITY", help="As the picker's.")
 @option("--record", type=click.Path(dir_okay=False), help="Write traffic as a trace for simulate.")
 @option("--log-level", type=click.Choice(LEVELS), default="warning")
 def command(
@@ -52,20 +54,26 @@ def command(
     pods: int,
     prefill_pods: int,
     split_min_tokens: int | None,
+    endpoints: str | None,
     host: str,
     port: int,
     metrics_port: int | None,
     simulated: bool,
     policy: str,
+    objectives: tuple[str, ...],
     record: str | None,
     log_level: str,
 ) -> None:
     """Run Envoy, the picker and model servers on this machine, until Ctrl-C."""
     from workbench.envoy_config import Gateway, envoy_config
 
-    model = model or (SIMULATED_MODEL_NAME if simulated else DEFAULT_MODEL)
+    if endpoints and (simulated or prefill_pods):
+        raise click.UsageError(
+            "--endpoints starts no model servers, so leave out --simulated and --prefill-pods"
+        )
     flags = stack.child_flags(log_level)
     picker_flags = [*flags, "--policy", policy, "--secure-serving=true"]
+    picker_flags += [f"--objective={each}" for each in objectives]
     if split_min_tokens is not None:
         picker_flags += ["--split-min-tokens", str(split_min_tokens)]
     if record:
@@ -76,10 +84,15 @@ def command(
     try:
         _check_before_loading(host, port, metrics_port)
         host = _ip_of(host)
-        mode_flags = ["--simulated"] if simulated else _prepare_real_pods(model, pods + prefill_pods)
         with tempfile.TemporaryDirectory(prefix="tokenway-") as folder, Processes() as processes:
-            started = _start_pods(processes, model, [*flags, *mode_flags], pods, prefill_pods)
-            picker_flags += ["--endpoints-file", _list_endpoints(Path(folder), started)]
+            if endpoints:
+                started = _Pods(endpoints.split(","), [])
+                picker_flags += ["--endpoints", endpoints]
+            else:
+                model = model or (SIMULATED_MODEL_NAME if simulated else DEFAULT_MODEL)
+                mode_flags = ["--simulated"] if simulated else _prepare_real_pods(model, pods + prefill_pods)
+                started = _start_pods(processes, model, [*flags, *mode_flags], pods, prefill_pods)
+                picker_flags += ["--endpoints-file", _list_endpoints(Path(folder), started)]
             picker = stack.start_picker(processes, picker_flags, metrics_port or free_port(ports.METRICS))
             stack.start_envoy(processes, envoy_config(Gateway(host, port, picker.grpc)), Path(folder))
             _announce(format_address(stack.reachable_host(host), port), model, started, picker.metrics)
@@ -130,19 +143,24 @@ def _list_endpoints(folder: Path, pods: _Pods) -> str:
     return str(path)
 
 
-def _announce(address: str, model: str, pods: _Pods, metrics_port: int) -> None:
+def _announce(address: str, model: str | None, pods: _Pods, metrics_port: int) -> None:
     prefill_line = f"  prefill  {' '.join(pods.prefillers)}\n" if pods.prefillers else ""
-    question = {"role": "user", "content": "What is the capital of France?"}
-    body = shlex.quote(json.dumps({"model": model, "messages": [question]}))
+    model_line = f"  model    {model}\n" if model else ""
     click.echo(
-        f"\nTokenway is ready at http://{address}/v1\n"
-        f"  model    {model}\n"
+        f"\nTokenway is ready at http://{address}/v1\n{model_line}"
         f"  pods     {' '.join(pods.decoders)}\n{prefill_line}"
         f"  status   http://{stack.LOOPBACK}:{metrics_port}/\n"
         f"  metrics  http://{stack.LOOPBACK}:{metrics_port}/metrics\n\n"
-        f"curl http://{address}/v1/chat/completions -H 'content-type: application/json' -d {body}\n\n"
-        "Ctrl-C stops everything."
+        f"{_first_request(address, model)}\n\nCtrl-C stops everything."
     )
+
+
+def _first_request(address: str, model: str | None) -> str:
+    if model is None:
+        return f"curl http://{address}/v1/models"
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = shlex.quote(json.dumps({"model": model, "messages": [question]}))
+    return f"curl http://{address}/v1/chat/completions -H 'content-type: application/json' -d {body}"
 
 
 def _supervise(processes: Processes) -> None:
