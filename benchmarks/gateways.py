@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from workbench import stack
 from workbench.envoy_config import Gateway, envoy_config
 from workbench.processes import LaunchError, Processes, free_port
+from workbench.workloads.request import HIGH_OBJECTIVE
 
 # Starts a gateway on a port, given the pods' addresses and a folder for its files.
 StartGateway = Callable[[Processes, Sequence[str], int, Path], None]
@@ -46,6 +47,7 @@ def tokenway(policy: str) -> StartGateway:
 
     def start(processes: Processes, pods: Sequence[str], port: int, folder: Path) -> None:
         flags = ["--endpoints", ",".join(pods), "--policy", policy, "--secure-serving=true", *_QUIET]
+        flags += ["--objective", f"{HIGH_OBJECTIVE}=1"]
         ports = stack.start_picker(processes, flags)
         stack.start_envoy(processes, envoy_config(Gateway(stack.LOOPBACK, port, ports.grpc)), folder)
 

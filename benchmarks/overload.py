@@ -1,26 +1,38 @@
-"""Priorities and tenants on a full pool, in virtual time: python -m benchmarks.overload [TRACES]"""
+"""Priorities and tenants on a full pool of simulated pods. TRACES is the folder with the three traces."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
 import click
 
+from benchmarks import gateways
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
+from workbench.bench.generator import run_load
+from workbench.bench.run import Run
+from workbench.bench.target import BenchError, Target
+from workbench.processes import LaunchError, allow_many_connections
 from workbench.report import Summary, summarise
 from workbench.results import Result
 from workbench.simulator.pod import PodSpec
-from workbench.simulator.replay import PickerSetup, Replay, replay
+from workbench.simulator.replay import PickerSetup, Replay
 from workbench.workloads.errors import WorkloadError
+from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import Block, TraceRequest, at_rate, with_high_priority
 from workbench.workloads.traces import load_workload
 
 PODS = 8
 HIGH_PRIORITY_SHARE = 0.25
+LIGHT_LOAD = 0.7  # of capacity
+FLOOD_PODS, FLOOD_SECONDS = 4, 90
 
 
 class Workload(NamedTuple):
@@ -29,9 +41,20 @@ class Workload(NamedTuple):
     requests: int
     skip: int = 0
 
+    def at_load(self, load: float, seed: int) -> list[TraceRequest]:
+        requests = load_workload(self.source, requests=self.requests, skip=self.skip, seed=seed)
+        return with_high_priority(at_rate(requests, load * self.capacity), HIGH_PRIORITY_SHARE, seed)
 
-MULTI_TURN = Workload("multi-turn", 42, 3000)
-CONVERSATION = Workload("mooncake_conversation.jsonl", 10, 1500, 2800)
+
+# The limits were tuned on the parts of these files before `skip`, and on seeds 100 to 102.
+WORKLOADS = {
+    "conversation": Workload("mooncake_conversation.jsonl", 10.2, 2400, 2800),
+    "synthetic": Workload("mooncake_synthetic.jsonl", 10, 1700, 2000),
+    "azure": Workload("azure_conversation.csv", 131, 8000, 6000),
+    "multi-turn": Workload("multi-turn", 42.7, 3000),
+    "shared-prefix": Workload("shared-prefix", 49, 3000),
+    "hot-prompt": Workload("hot-prompt", 50.5, 3000),
+}
 
 
 class Tenant(NamedTuple):
@@ -45,30 +68,40 @@ FLOOD = Tenant("flood", 32_000, 2.5)
 MODEST, GREEDY = Tenant("modest", 2000, 4.0), Tenant("greedy", 2000, 10.0)
 
 
-def summary_of(requests: Sequence[TraceRequest], pods: int, seed: int, *, queue: bool) -> Summary:
-    setup = PickerSetup(queue=queue)
-    return summarise(replay(requests, [PodSpec()] * pods, POLICIES[DEFAULT_POLICY](), seed, setup=setup))
+def simulate(requests: Sequence[TraceRequest], seed: int, *, queue: bool) -> tuple[Summary, float]:
+    """Also returns the share that waited in the picker."""
+    run = Replay([PodSpec()] * PODS, POLICIES[DEFAULT_POLICY](), seed, PickerSetup(queue=queue))
+    for request in requests:
+        run.submit(request)
+    run.drain()
+    return summarise(run.results), run.waits / len(requests)
 
 
 def fair_share_kept(tenant: Tenant, pods: int, seconds: float, seed: int, *, queue: bool) -> float:
-    """Its tokens served beside FLOOD, over the lesser of what it asked for and half of all served."""
     run = Replay([PodSpec()] * pods, POLICIES[DEFAULT_POLICY](), seed, PickerSetup(queue=queue))
-    requests = _traffic((tenant, FLOOD), pods, seconds, Random(seed))
-    # Only the second half counts, and nothing is drained: before the pool is full, and once the flood
-    # has stopped, any order serves everyone.
+    requests = _beside_a_flood(tenant, pods, seconds, seed)
     half = len(requests) // 2
     for request in requests[:half]:
         run.submit(request)
     run.results.clear()
     for request in requests[half:]:
         run.submit(request)
-    served = _tokens_by_tenant(result for result in run.results if result.seconds is not None)
-    return served[tenant.name] / min(_tokens_by_tenant(requests[half:])[tenant.name], served.total() / 2)
+    return _share_kept(tenant, requests[half:], run.results)
 
 
-def _traffic(tenants: Sequence[Tenant], pods: int, seconds: float, random: Random) -> list[TraceRequest]:
-    requests, ids = [], count()
-    for name, mean_tokens, rate_per_pod in tenants:
+def _share_kept(tenant: Tenant, asked: Iterable[TraceRequest], ended: Iterable[Result]) -> float:
+    """Its tokens served, over the lesser of what it asked for and half of all served.
+
+    Pass only the second half of the arrivals, and what ended meanwhile: before the pool is full, and once
+    the flood has stopped, any order serves everyone.
+    """
+    served = _tokens_by_tenant(result for result in ended if result.seconds is not None)
+    return served[tenant.name] / min(_tokens_by_tenant(asked)[tenant.name], served.total() / 2)
+
+
+def _beside_a_flood(tenant: Tenant, pods: int, seconds: float, seed: int) -> list[TraceRequest]:
+    requests, ids, random = [], count(), Random(seed)
+    for name, mean_tokens, rate_per_pod in (tenant, FLOOD):
         at = 0.0
         while (at := at + random.expovariate(rate_per_pod * pods)) < seconds:
             prompt, output = round(mean_tokens * random.uniform(0.5, 1.5)), random.randint(10, 50)
@@ -83,40 +116,90 @@ def _tokens_by_tenant(requests: Iterable[TraceRequest | Result]) -> Counter[str]
     return tokens
 
 
-def _shares_on_target(workload: Workload, seeds: range, *, queue: bool) -> list[float]:
-    """High and low priority at twice capacity, then everyone at capacity."""
+def _simulated_shares(workload: Workload, seeds: range) -> list[float]:
+    logging.disable(logging.WARNING)
     rows = []
     for seed in seeds:
-        requests = load_workload(workload.source, requests=workload.requests, skip=workload.skip, seed=seed)
-        doubled = with_high_priority(at_rate(requests, 2 * workload.capacity), HIGH_PRIORITY_SHARE, seed)
-        overloaded = summary_of(doubled, PODS, seed, queue=queue)
-        full = summary_of(at_rate(requests, workload.capacity), PODS, seed, queue=queue)
-        rows.append([*overloaded.on_target_share_by_priority.values(), full.on_target_share])
-    return [sum(column) / len(column) for column in zip(*rows, strict=True)]
-
-
-@click.command(help=__doc__)
-@click.argument("traces", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--runs", type=click.IntRange(1), default=2, show_default=True, help="Seeds, averaged.")
-@click.option("--first-seed", type=click.IntRange(0), default=1, show_default=True)
-def main(traces: Path | None, runs: int, first_seed: int) -> None:
-    logging.disable(logging.WARNING)
-    seeds = range(first_seed, first_seed + runs)
-    workloads = [CONVERSATION._replace(source=str(traces / CONVERSATION.source))] if traces else []
-    click.echo("| Simulated | Measure | Queue | No queue |\n|---|---|---|---|")
-    measures = ("High priority at twice capacity", "The rest", "All at capacity")
-    for workload in [*workloads, MULTI_TURN]:
-        try:
-            columns = [_shares_on_target(workload, seeds, queue=queue) for queue in (True, False)]
-        except WorkloadError as error:
-            raise click.ClickException(str(error)) from None
-        for measure, queued, unqueued in zip(measures, *columns, strict=True):
-            click.echo(f"| {Path(workload.source).stem} | {measure} | {queued:.1%} | {unqueued:.1%} |")
-    for tenant in (MODEST, GREEDY):
-        queued, unqueued = (
-            fair_share_kept(tenant, 4, 90, first_seed, queue=queue) for queue in (True, False)
+        doubled, light = workload.at_load(2, seed), workload.at_load(LIGHT_LOAD, seed)
+        (queued, _), (unqueued, _) = (simulate(doubled, seed, queue=queue) for queue in (True, False))
+        at_ease, waited = simulate(light, seed, queue=True)
+        (high, low), without = (
+            queued.on_target_share_by_priority.values(),
+            unqueued.on_target_share_by_priority,
         )
-        click.echo(f"| flood | Fair share kept by a {tenant.name} tenant | {queued:.1%} | {unqueued:.1%} |")
+        rows.append((high, without[1], low, without[0], waited, at_ease.on_target_share_by_priority[0]))
+    return [fmean(column) for column in zip(*rows, strict=True)]
+
+
+def _print_simulated(workloads: dict[str, Workload], seeds: range, jobs: int) -> None:
+    _print_row("Workload", "2x: high", "no queue", "2x: low", "no queue", f"{LIGHT_LOAD}x: waited", "low")
+    with ProcessPoolExecutor(jobs) as pool:
+        rows = pool.map(partial(_simulated_shares, seeds=seeds), workloads.values())
+        for name, shares in zip(workloads, rows, strict=True):
+            _print_row(name, *shares)
+    _print_row("Beside a flood", "Fair share kept", "no queue")
+    for tenant in (MODEST, GREEDY):
+        kept = partial(fair_share_kept, tenant, FLOOD_PODS, FLOOD_SECONDS)
+        _print_row(
+            tenant.name, *(fmean(kept(seed, queue=queue) for seed in seeds) for queue in (True, False))
+        )
+
+
+def _through_envoy(requests: Sequence[TraceRequest], pods: int, seed: int) -> tuple[Run, list[float]]:
+    """Also returns when each result came, on the workload's clock."""
+    ends: list[float] = []
+    with gateways.deploy(gateways.tokenway(DEFAULT_POLICY), pods) as (url, _):
+        zero = time.monotonic() - requests[0].at
+        run = run_load(
+            Target(url, hide_lengths=True), requests, seed, lambda: ends.append(time.monotonic() - zero)
+        )
+    if run.interrupted:
+        raise click.Abort
+    for warning in run.warnings():
+        click.echo(warning, err=True)
+    return run, ends
+
+
+def _print_live(workloads: dict[str, Workload], seed: int) -> None:
+    allow_many_connections()
+    _print_row("Through Envoy", "2x: high", "2x: low")
+    name, workload = next(iter(workloads.items()))
+    run, _ = _through_envoy(workload.at_load(2, seed), PODS, seed)
+    _print_row(name, *summarise(run.results).on_target_share_by_priority.values())
+    _print_row("Beside a flood", "Fair share kept")
+    for tenant in (MODEST, GREEDY):
+        requests = _beside_a_flood(tenant, FLOOD_PODS, FLOOD_SECONDS, seed)
+        run, ends = _through_envoy(requests, FLOOD_PODS, seed)
+        asked = requests[len(requests) // 2 :]
+        ended = (each for each, at in zip(run.results, ends, strict=True) if asked[0].at < at <= asked[-1].at)
+        _print_row(tenant.name, _share_kept(tenant, asked, ended))
+
+
+def _print_row(*cells: str | float) -> None:
+    click.echo("".join(f"{cell:>16}" if isinstance(cell, str) else f"{cell:>16.1%}" for cell in cells))
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.argument("traces", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--runs", type=click.IntRange(1), default=3, help="Seeds, averaged.")
+@click.option("--first-seed", type=click.IntRange(0), default=1)
+@click.option("--jobs", type=click.IntRange(1), default=2)
+@click.option("--live", is_flag=True, help="Send the first workload and the floods through real Envoy, once.")
+def main(traces: Path | None, runs: int, first_seed: int, jobs: int, live: bool) -> None:
+    logging.disable(logging.WARNING)
+    workloads = {}
+    for name, workload in WORKLOADS.items():
+        if workload.source in GENERATORS:
+            workloads[name] = workload
+        elif traces:
+            workloads[name] = workload._replace(source=str(traces / workload.source))
+    try:
+        if live:
+            _print_live(workloads, first_seed)
+        else:
+            _print_simulated(workloads, range(first_seed, first_seed + runs), jobs)
+    except (WorkloadError, LaunchError, BenchError) as error:
+        raise click.ClickException(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -80,6 +80,21 @@ def test_replies_have_the_lengths_of_the_trace(pod, trace, api, flags):
     assert (report["tpot_seconds"] is None) == ("--non-streaming=1" in flags)
 
 
+async def test_a_high_priority_share_names_its_objective_and_is_reported_apart(trace):
+    objectives = []
+
+    async def serve_only_high(request):
+        objectives.append(request.headers.get("x-gateway-inference-objective"))
+        usage = {"prompt_tokens": 10, "completion_tokens": 1}
+        return web.json_response({"usage": usage}, status=200 if objectives[-1] else 429)
+
+    async with stub(serve_only_high) as address:
+        flags = [trace(*[(0, 10, 1)] * 20), "--model=m", "--non-streaming=1", "--high-priority=0.5"]
+        report = await asyncio.to_thread(measured, address, *flags)
+    assert set(objectives) == {"high", None} and report["failed"] == objectives.count(None)
+    assert list(report["on_target_share_by_priority"]) == ["1", "0"]
+
+
 def test_a_run_hits_an_earlier_runs_cache_only_when_asked(pod, trace):
     flags = [pod, trace((0, 1024, 2))]
     assert [measured(*flags)["cache_hit_share"] for _ in range(2)] == [0, 0]

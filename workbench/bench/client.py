@@ -54,7 +54,9 @@ async def send(
     try:
         async with (
             asyncio.timeout(target.timeout_seconds),
-            http.post(target.url, data=body, allow_redirects=False) as response,
+            http.post(
+                target.url, data=body, headers=target.headers_of(request), allow_redirects=False
+            ) as response,
         ):
             if response.status != 200:
                 raise RequestFailedError(await _refusal(response))

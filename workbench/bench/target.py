@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from workbench.workloads.request import TraceRequest
+from picker.extproc.headers import OBJECTIVE, TENANT
+from workbench.workloads.request import HIGH_OBJECTIVE, TraceRequest
 from workbench.workloads.text import prompt_text
 
 PATH_OF_API = {"completions": "/completions", "chat": "/chat/completions"}
@@ -47,6 +48,11 @@ class Target:
         # A compressing proxy would hold tokens back.
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         return headers | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {})
+
+    @staticmethod
+    def headers_of(request: TraceRequest) -> dict[str, str]:
+        headers = {OBJECTIVE[-1]: HIGH_OBJECTIVE} if request.priority > 0 else {}
+        return headers | ({TENANT[-1]: request.tenant} if request.tenant else {})
 
     def body(self, request: TraceRequest, text_seed: int) -> bytes:
         text = prompt_text(request, text_seed).decode()

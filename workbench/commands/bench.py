@@ -104,6 +104,7 @@ def _report(
             "rate": rate,
             "seed": workload.seed,
             "non_streaming": workload.non_streaming,
+            "high_priority": workload.high_priority,
             "hide_lengths": target.hide_lengths,
         }
         click.echo(report.as_json(summaries, simulated=False, settings=settings, run=run.facts()))

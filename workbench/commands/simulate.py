@@ -17,7 +17,7 @@ from workbench.simulator.capacity import Run, estimate_capacity
 from workbench.simulator.pod import PodSpec
 from workbench.simulator.replay import PickerSetup
 from workbench.workloads.generated import GENERATORS
-from workbench.workloads.request import at_rate, mean_rate, with_high_priority
+from workbench.workloads.request import at_rate, mean_rate
 
 if TYPE_CHECKING:
     from picker.routing.config.loader import PickerConfig
@@ -88,13 +88,6 @@ class _Separated(click.ParamType[tuple[Any, ...]]):
 @option(
     "--step-noise", type=Number(0, 1), default=0.0, metavar="SHARE", help="Standard deviation of step times."
 )
-@option(
-    "--high-priority",
-    type=Number(0, 1),
-    default=0.0,
-    metavar="SHARE",
-    help="Share that has priority 1, not 0.",
-)
 @option("--seeds", type=click.IntRange(1), default=1, help="Pool this many runs, counting up from --seed.")
 @option("--jobs", type=click.IntRange(1), default=1, help="Run this many policies at once, in processes.")
 @workload_options
@@ -110,7 +103,6 @@ def command(
     pod_speeds: tuple[float, ...],
     pod_kv_tokens: tuple[int, ...],
     step_noise: float,
-    high_priority: float,
     seeds: int,
     jobs: int,
     workload: WorkloadOptions,
@@ -122,7 +114,7 @@ def command(
     specs = _specs(pods, pod_speeds, pod_kv_tokens, step_noise)
     specs += [replace(specs[index % pods], prefill_only=True) for index in range(prefill_pods)]
     configs = _configs(config_files)
-    runs = _runs(trace, workload, seeds, specs, high_priority)
+    runs = _runs(trace, workload, seeds, specs)
     names = _policy_names([name for group in policies for name in group], list(configs))
     experiment = Experiment(runs, specs, capacity, configs, PickerSetup(split_min_tokens, kv_events))
     to_replay = None if capacity else len(names) * sum(len(run.requests) for run in runs)
@@ -138,7 +130,7 @@ def command(
         "skip": workload.skip,
         "rate": rate and round(rate, 6),
         "non_streaming": workload.non_streaming,
-        "high_priority": high_priority,
+        "high_priority": workload.high_priority,
         "seeds": [run.seed for run in runs],
         "pods": pods,
         "prefill_pods": prefill_pods,
@@ -161,9 +153,7 @@ def _specs(pods: int, speeds: Sequence[float], kv_tokens: Sequence[int], step_no
     ]
 
 
-def _runs(
-    trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[PodSpec], high_priority: float
-) -> list[Run]:
+def _runs(trace: str, workload: WorkloadOptions, seeds: int, specs: Sequence[PodSpec]) -> list[Run]:
     runs = [
         Run(replace(workload, seed=seed).build(trace), seed)
         for seed in range(workload.seed, workload.seed + seeds)
@@ -172,7 +162,7 @@ def _runs(
         # Policies differ only under load, and what counts as load depends on the pods.
         rate = float(f"{estimate_capacity(runs[0].requests, specs):.2g}")
         runs = [Run(at_rate(requests, rate), seed) for requests, seed in runs]
-    return [Run(with_high_priority(requests, high_priority, seed), seed) for requests, seed in runs]
+    return runs
 
 
 def _configs(paths: Sequence[Path]) -> "dict[str, PickerConfig]":

@@ -12,7 +12,13 @@ import click
 
 from workbench.options import Number, option, switch
 from workbench.workloads.generated import GENERATORS
-from workbench.workloads.request import TraceRequest, at_rate, with_non_streaming
+from workbench.workloads.request import (
+    HIGH_OBJECTIVE,
+    TraceRequest,
+    at_rate,
+    with_high_priority,
+    with_non_streaming,
+)
 from workbench.workloads.traces import GENERATED_REQUESTS, WorkloadError, load_workload
 
 DEFAULT_WORKLOAD = "multi-turn"
@@ -27,6 +33,7 @@ class WorkloadOptions:
     rate: float | None
     seed: int
     non_streaming: float
+    high_priority: float
     as_json: bool
     plot: Path | None
 
@@ -38,7 +45,8 @@ class WorkloadOptions:
             raise click.ClickException(str(error)) from None
         if rate := self.rate or (_GENERATED_RATE if source in GENERATORS else None):
             requests = at_rate(requests, rate)
-        return with_non_streaming(requests, self.non_streaming, self.seed)
+        requests = with_non_streaming(requests, self.non_streaming, self.seed)
+        return with_high_priority(requests, self.high_priority, self.seed)
 
 
 def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
@@ -67,6 +75,13 @@ def workload_options(command: Callable[..., None]) -> Callable[..., None]:
     @option("--seed", type=click.IntRange(0, 2**32), default=0, help="For everything that is random.")
     @option(
         "--non-streaming", type=Number(0, 1), default=0.0, metavar="SHARE", help="Share that does not stream."
+    )
+    @option(
+        "--high-priority",
+        type=Number(0, 1),
+        default=0.0,
+        metavar="SHARE",
+        help=f"Share that has priority 1, not 0. A live picker needs --objective {HIGH_OBJECTIVE}=1.",
     )
     @switch("--json", "as_json", help="Print JSON instead of a table.")
     @option(

@@ -93,6 +93,7 @@ class Replay:
         self._network = Network()
         self.results: list[Result] = []  # in the order of finishing
         self.misses = 0
+        self.waits = 0  # requests that spent time in the picker's queue
         for spec in specs:
             self.add_pod(spec)
 
@@ -128,6 +129,7 @@ class Replay:
 
     def _decided(self, request: TraceRequest, decision: Dispatch | RejectedError) -> None:
         self._undecided -= 1
+        self.waits += self.now > request.at
         if isinstance(decision, RejectedError):
             self.record(request, Result(request.prompt_tokens))
         else:

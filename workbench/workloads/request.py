@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
 
+HIGH_OBJECTIVE = "high"  # what a live request names when its priority is above 0
+
 
 class Block(NamedTuple):
     """Part of a prompt. Equal ids mean equal content here and in everything before."""
