@@ -18,7 +18,6 @@ from picker.extproc.http2.flow import MessageLimits
 from picker.extproc.http2.server import Http2Server
 from picker.extproc.uploads import UploadBudget
 from picker.pool.address import format_address
-from picker.runtime import tune_memory
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +84,6 @@ class Listeners:
             where.metrics_cert_path, where.metrics_client_ca
         )
         await web.TCPSite(status, where.host, where.metrics_port, ssl_context=https or None).start()
-        tune_memory()
         log.info(
             "listening", extra={"address": address, "tls": where.secure, "metrics_port": where.metrics_port}
         )

@@ -23,15 +23,18 @@ from picker.latency.predictor import Predictor
 from picker.latency.slo import SloRouting
 from picker.latency.trainer import Trainer
 from picker.listeners import Listeners
+from picker.pool.pod_metrics import PodMetricsSettings
 from picker.pool.pool import Pool
-from picker.pool.scraper import PodMetricsSettings, Scraper, ScrapeSettings
+from picker.pool.scraper import Scraper, ScrapeSettings
 from picker.pool.spec import EndpointSpec
-from picker.routing.admission import Admission, QueueLimits
+from picker.routing.admission import Admission
 from picker.routing.config.loader import PickerConfig
 from picker.routing.config.reload import watch_config
 from picker.routing.policies import POLICIES
 from picker.routing.policy import Policy
+from picker.routing.queue_limits import QueueLimits
 from picker.routing.router import SWEEP_INTERVAL_SECONDS, Router
+from picker.runtime import tune_memory
 from picker.settings import KvEventSettings, PickerSettings, StateSettings, Surroundings
 from picker.status.gauges import PoolGauges
 from picker.status.insight import Insight
@@ -55,6 +58,9 @@ class Picker:
     def __init__(self, settings: PickerSettings, surroundings: Surroundings) -> None:
         self._settings, self._surroundings = settings, surroundings
         routing = settings.routing
+        # First, as it may fail, and nothing is open yet.
+        tokenizer_name = settings.kv_events.tokenizer if settings.kv_events else None
+        local = LocalTokenizer(tokenizer_name) if tokenizer_name else None
         self._pool = Pool(settings.leases, settings.scraping.stale_after_seconds, settings.ejection)
         self._slo = SloRouting(Predictor(routing.predictor_features)) if routing.predictor_features else None
         self._insight = Insight(settings.insight, self._pool, self._slo, self._queue_summary, time.monotonic)
@@ -85,7 +91,7 @@ class Picker:
         self._tracker: Tracker | None = None
         tokenizer = None
         if settings.kv_events:
-            self._tracker, tokenizer = self._new_tracking(settings.kv_events)
+            self._tracker, tokenizer = self._new_tracking(settings.kv_events, local)
         traffic = TrafficMetrics(registry, self._insight)
         self._listeners = Listeners(
             settings.listeners,
@@ -109,6 +115,7 @@ class Picker:
             )
             self._insight.add_routes(app, self._surroundings.metrics_guard)
             await self._listeners.open(app, running)
+            tune_memory()
             if await self._unless_signalled(self._find_endpoints()):
                 await self._serve()
 
@@ -182,11 +189,12 @@ class Picker:
         log.info("joining replicas", extra={"replica": name, "state_prefix": state.prefix})
         return sync
 
-    def _new_tracking(self, settings: KvEventSettings) -> tuple["Tracker", Tokenizer]:
+    def _new_tracking(
+        self, settings: KvEventSettings, local: LocalTokenizer | None
+    ) -> tuple["Tracker", Tokenizer]:
         """ZeroMQ is imported only here."""
         from picker.kvevents.tracker import Tracker
 
-        local = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
         tokenizer = Tokenizer(self._pool, self._scraper.post, settings.tokenize_seconds, local)
         self._registry.register(KvEventMetrics(self._pool, tokenizer))
         return Tracker(self._pool, settings), tokenizer

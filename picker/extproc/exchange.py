@@ -16,7 +16,7 @@ from picker.extproc.request_half import RequestHalf
 from picker.extproc.uploads import UploadBudget
 from picker.faults import report_fault
 from picker.kvevents.tokenizer import Tokenizer
-from picker.payloads.reply import Usage
+from picker.payloads.usage import Usage
 from picker.routing.admission import Admission
 from picker.routing.dispatch import Outcome
 from picker.status.record import Finished
@@ -141,7 +141,7 @@ class Exchange:
             return
         self._settled = True
         request, reply, now = self._request, self._reply, self._clock()
-        usage = (reply and reply.reader.usage) or Usage(None, None, None)
+        usage = (reply and reply.reader.usage) or Usage()
         status, reply_bytes = (reply.status, reply.body_bytes) if reply else (None, 0)
         try:
             self._router.finish(dispatch, outcome, usage, now)

@@ -20,8 +20,9 @@ from picker.payloads.json_text import Body
 from picker.payloads.reader import opaque_payload, read_request
 from picker.payloads.request import MalformedBodyError, RequestPayload
 from picker.payloads.rewrite import ModelRestorer, rewrite_model
-from picker.routing.admission import Admission, Decision, Ticket
+from picker.routing.admission import Admission
 from picker.routing.dispatch import Dispatch
+from picker.routing.fair_queue import Decision, Ticket
 from picker.status.record import Unrouted
 
 log = logging.getLogger(__name__)

@@ -29,7 +29,8 @@ class LocalTokenizer:
 
             self._tokenizer: Any = AutoTokenizer.from_pretrained(name_or_folder, trust_remote_code=False)
         except ImportError:
-            raise StartupError("--tokenizer needs more packages: pip install transformers jinja2") from None
+            cause = "--tokenizer needs the 'tokenizer' extra: run pip install '.[tokenizer]' in a clone"
+            raise StartupError(cause) from None
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot load the tokenizer {name_or_folder}: {error}") from None
         self._thread = ThreadPoolExecutor(1, "tokenizer")  # a tokenizer is not safe to share

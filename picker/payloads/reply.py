@@ -4,8 +4,6 @@ from picker.payloads.events import Envelope, Event, decode_event
 from picker.payloads.sse import LF, MAX_EVENT_BYTES, EventSplitter, read_fields
 from picker.payloads.usage import Usage, UsageScanner, read_usage
 
-__all__ = ["ReplyReader", "Usage"]
-
 
 class ReplyReader:
     """Reads one reply body. No result depends on where its chunks were cut."""

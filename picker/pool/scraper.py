@@ -15,8 +15,6 @@ from picker.pool.pod_metrics import PodMetricsSettings
 from picker.pool.pool import Pool
 from picker.routing.policy import DEFAULT_SCRAPE_INTERVAL_SECONDS
 
-__all__ = ["PodMetricsSettings", "ScrapeSettings", "Scraper"]
-
 log = logging.getLogger(__name__)
 
 MAX_PAGE_BYTES = 8 * 2**20

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from picker.errors import RejectedError
@@ -17,10 +17,9 @@ from picker.routing.cached import cached_tokens_on
 from picker.routing.dispatch import Dispatch
 from picker.routing.fair_queue import Decision, FairQueue, Ticket
 from picker.routing.headroom import Headroom
-from picker.routing.room import Detector, Room, has_room
+from picker.routing.queue_limits import Bound, QueueLimits
+from picker.routing.room import Room, has_room
 from picker.routing.router import Router
-
-__all__ = ["Admission", "Decision", "QueueLimits", "Ticket"]
 
 MAX_SUMMARY_ROWS = 50
 # Sending the first request to whichever pod frees would throw the caches away when they matter most.
@@ -31,15 +30,6 @@ NEGLIGIBLE_TOKENS = 256
 
 # Told of each wait that ends: the request, the seconds, and the decision, or None if the client left.
 WaitObserver = Callable[[Ticket, float, Decision | None], None]
-
-
-@dataclass(frozen=True, slots=True)
-class QueueLimits:
-    max_requests: int = 5000
-    max_bytes: int = 256 * 2**20
-    timeout_seconds: float = 60.0
-    empty_pool_seconds: float = 0.0
-    has_room: Detector | None = None  # which a pod must pass as well as our own test
 
 
 class Admission:
@@ -146,8 +136,10 @@ class Admission:
             self._size_up_wait(ticket, [])
         if self._closed:
             raise RejectedError(503, "shutting_down", "The router is shutting down.")
-        if ticket.size_bytes > self.limits.max_bytes:  # it would push others out, only to be refused itself
-            raise _queue_full()
+        if ticket.size_bytes > min(
+            self.limits.max_bytes, self.limits.bands.of(ticket.hints.priority).max_bytes
+        ):
+            raise _queue_full()  # it would push others out, only to be refused itself
         return None
 
     def _size_up_wait(self, ticket: Ticket, permitted: list[Endpoint]) -> None:
@@ -170,8 +162,11 @@ class Admission:
         patience = min(ticket.hints.targets.ttft or math.inf, limits.timeout_seconds)
         ticket.rank = (ticket.arrived_at + patience, next(self._arrivals))
         queue.add(ticket)
-        while (by_bytes := queue.size_bytes > limits.max_bytes) or len(queue.tickets) > limits.max_requests:
-            self._refuse(queue.most_expendable(by_bytes=by_bytes), _queue_full())
+        priority = ticket.hints.priority
+        while surplus := queue.surplus(limits.bands.of(priority), priority):
+            self._refuse(surplus, _queue_full())
+        while surplus := queue.surplus(Bound(limits.max_requests, limits.max_bytes)):
+            self._refuse(surplus, _queue_full())
 
     def _release_one(self, now: float) -> bool:
         """Whether it decided any request."""

@@ -7,8 +7,8 @@ from picker.faults import report_fault
 from picker.latency.costs import Costs, attention_of, span_between
 from picker.load.demand import Demand
 from picker.load.ledger import Lease, Meter, Standing
-from picker.payloads.reply import Usage
 from picker.payloads.request import Api
+from picker.payloads.usage import Usage
 from picker.pool.endpoint import Endpoint
 from picker.routing.cached import cached_tokens_on
 from picker.routing.policy import Candidate, Latency, Policy

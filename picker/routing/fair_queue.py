@@ -1,7 +1,7 @@
 """The order in which waiting requests go: by priority, then by tenants' share of tokens, then by deadline."""
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from picker.load.demand import Demand, Hints
 from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
 from picker.routing.dispatch import Dispatch
+from picker.routing.queue_limits import Bound
 
 MAX_IDLE_TENANTS = 1000  # of each priority
 
@@ -74,6 +75,8 @@ class _Band:
     clock: float = 0.0  # a tenant that arrives starts here, so that being idle saves up nothing
     flows: dict[str, Flow] = field(default_factory=dict)
     debts: dict[str, float] = field(default_factory=dict)  # `served` of those that have nothing waiting
+    requests: int = 0
+    size_bytes: int = 0
 
 
 _RANK = attrgetter("rank")
@@ -90,8 +93,11 @@ class FairQueue:
     def __init__(self) -> None:
         self.tickets: dict[Ticket, None] = {}  # oldest first
         self.lanes: dict[Lane, dict[Flow, list[Ticket]]] = {}  # each list by rank
-        self.size_bytes = 0
         self._bands: dict[int, _Band] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(band.size_bytes for band in self._bands.values())
 
     @property
     def flows(self) -> list[Flow]:
@@ -134,20 +140,28 @@ class FairQueue:
         """Its tenant's requests in its lane, by deadline. Their order changes nobody's share."""
         return self.lanes[ticket.lane][self._bands[ticket.hints.priority].flows[ticket.hints.tenant]]
 
-    def most_expendable(self, *, by_bytes: bool) -> Ticket:
-        """The newest request of the tenant that takes the most room in the lowest priority."""
-        flows: Iterable[Flow] = self._bands[min(self._bands)].flows.values()
+    def surplus(self, bound: Bound, priority: int | None = None) -> Ticket | None:
+        """The one to refuse if the queue, or this priority's part of it, is past the bound.
+
+        It is the newest request of the tenant that takes the most room, in the lowest priority.
+        """
+        bands = [band for each, band in sorted(self._bands.items()) if priority in (None, each)]
+        by_bytes = sum(band.size_bytes for band in bands) > bound.max_bytes
+        if not by_bytes and sum(band.requests for band in bands) <= bound.max_requests:
+            return None
 
         def room_taken(flow: Flow) -> tuple[int, float]:
             newest = next(reversed(flow.tickets))
             return flow.size_bytes if by_bytes else len(flow.tickets), newest.rank[1]
 
-        return next(reversed(max(flows, key=room_taken).tickets))
+        return next(reversed(max(bands[0].flows.values(), key=room_taken).tickets))
 
     def _count(self, flow: Flow, ticket: Ticket, sign: int) -> None:
         flow.tokens += sign * ticket.tokens
         flow.size_bytes += sign * ticket.size_bytes
-        self.size_bytes += sign * ticket.size_bytes
+        band = self._bands[flow.priority]
+        band.requests += sign
+        band.size_bytes += sign * ticket.size_bytes
 
     def _retire(self, band: _Band, flow: Flow) -> None:
         del band.flows[flow.tenant]

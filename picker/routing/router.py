@@ -6,8 +6,8 @@ from random import Random
 from picker.errors import RejectedError
 from picker.load.demand import NO_HINTS, Demand, DemandEstimator, Hints
 from picker.load.lengths import OutputLengths
-from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload
+from picker.payloads.usage import Usage
 from picker.pool.endpoint import Endpoint
 from picker.pool.pool import Pool
 from picker.routing import eligibility
@@ -101,7 +101,7 @@ class Router:
         if dispatch not in self._open:
             return
         del self._open[dispatch]
-        usage = usage or Usage(None, None, None)
+        usage = usage or Usage()
         learn = outcome is Outcome.COMPLETED and self._lessons_left > 0
         self._lessons_left -= learn
         dispatch.release(outcome, usage, now, learn=learn)

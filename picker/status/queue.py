@@ -9,8 +9,9 @@ from prometheus_client.registry import Collector
 
 from picker.errors import RejectedError
 from picker.routing import roles
-from picker.routing.admission import Admission, Decision, Ticket
+from picker.routing.admission import Admission
 from picker.routing.backlog import booked_seconds
+from picker.routing.fair_queue import Decision, Ticket
 from picker.routing.saturation import pool_saturation
 
 MAX_PRIORITY_LABELS = 32

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from picker.errors import RejectedError
 from picker.load.demand import Hints
-from picker.payloads.reply import Usage
+from picker.payloads.usage import Usage
 from picker.routing.dispatch import Dispatch, Outcome
 
 

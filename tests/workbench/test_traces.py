@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workbench.workloads.errors import WorkloadError
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import at_rate, mean_rate
-from workbench.workloads.traces import WorkloadError, load_workload
+from workbench.workloads.traces import load_workload
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 MOMENTS = [datetime(2024, 3, 31, 23, 59, 58, 250_000) + timedelta(seconds=gap) for gap in (0, 1.5, 4)]

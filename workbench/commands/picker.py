@@ -15,6 +15,7 @@ from picker.latency.features import FeatureSet
 from picker.listeners import TRANSPORTS, ListenSettings
 from picker.load.ledger import LeaseLimits
 from picker.pool.health import EjectionRules
+from picker.pool.pool import STALE_AFTER_SECONDS
 from picker.routing.config.loader import ConfigError, PickerConfig, load_config, read_config
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from picker.routing.policy import DEFAULT_SCRAPE_INTERVAL_SECONDS
@@ -108,7 +109,12 @@ _STATE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
     type=Duration(),
     help=f"Between scrapes of a pod.  [default: {as_duration(DEFAULT_SCRAPE_INTERVAL_SECONDS)}]",
 )
-@option("--metrics-staleness-threshold", type=Duration(), default="2s", help="Older scrapes are ignored.")
+@option(
+    "--metrics-staleness-threshold",
+    type=Duration(),
+    default=as_duration(STALE_AFTER_SECONDS),
+    help="Older scrapes are ignored.",
+)
 @option("--model-server-api-key", help="Sent to pods that guard /v1/models or /metrics.")
 @option("--state-url", metavar="redis://H:P", help="A Valkey or Redis through which replicas share state.")
 @option("--state-prefix", help="Of its keys.  [default: tokenway:NAMESPACE:POOL]")

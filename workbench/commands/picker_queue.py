@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from picker.extproc.identity import Identities
-from picker.routing.admission import QueueLimits
+from picker.routing.queue_limits import QueueLimits
 from picker.routing.tenants import KeyTenants
 from picker.settings import QueueSettings
 from workbench.options import ByteSize, Duration, option, stacked

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from workbench.options import Number, option, switch
+from workbench.workloads.errors import WorkloadError
 from workbench.workloads.generated import GENERATORS
 from workbench.workloads.request import (
     HIGH_OBJECTIVE,
@@ -19,7 +20,7 @@ from workbench.workloads.request import (
     with_high_priority,
     with_non_streaming,
 )
-from workbench.workloads.traces import GENERATED_REQUESTS, WorkloadError, load_workload
+from workbench.workloads.traces import GENERATED_REQUESTS, load_workload
 
 DEFAULT_WORKLOAD = "multi-turn"
 _GENERATED_RATE = 2.0  # requests a second

@@ -12,14 +12,15 @@ from typing import NamedTuple
 from picker.errors import RejectedError
 from picker.load.demand import Hints
 from picker.load.ledger import LeaseLimits
-from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload, Segment
+from picker.payloads.usage import Usage
 from picker.pool.pool import Pool
 from picker.pool.spec import EndpointSpec
-from picker.routing.admission import Admission, QueueLimits
+from picker.routing.admission import Admission
 from picker.routing.dispatch import Dispatch, Outcome
 from picker.routing.policies import DEFAULT_POLICY
 from picker.routing.policy import Policy
+from picker.routing.queue_limits import QueueLimits
 from picker.routing.roles import ROLE_LABEL
 from picker.routing.router import DEFAULT_SPLIT_MIN_TOKENS, SWEEP_INTERVAL_SECONDS, Router
 from workbench.results import Result

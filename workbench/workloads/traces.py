@@ -11,8 +11,6 @@ from workbench.workloads.records import Record, read_records
 from workbench.workloads.request import Block, TraceRequest
 from workbench.workloads.times import arrival_seconds
 
-__all__ = ["GENERATED_REQUESTS", "WorkloadError", "load_workload"]
-
 GENERATED_REQUESTS = 3000
 _BLOCK_TOKENS = 512
 _MAX_TOKENS = 10_000_000

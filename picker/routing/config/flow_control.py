@@ -1,5 +1,6 @@
 """Upstream's flowControl section, as limits of our queue."""
 
+import math
 import re
 from typing import Any
 
@@ -7,6 +8,7 @@ from picker.routing.config.document import quote
 from picker.routing.config.fields import Fields
 from picker.routing.config.plugin import Saturation
 from picker.routing.policy import Candidate
+from picker.routing.queue_limits import BandLimits, Bound
 
 FIXED_ORDER = "the queue always goes by priority, then by tenants' share of tokens, then by deadline"
 
@@ -15,13 +17,8 @@ _QUANTITY = re.compile(r"(\d{1,18}(?:\.\d{1,9})?(?:[eE]\+?\d{1,2})?)(?:([kKMGTP]
 
 def read_queue_limits(root: Fields, flow: Fields, saturation: Saturation) -> dict[str, Any]:
     """Fields of QueueLimits, for those that the file sets."""
-    flow.ignore(
-        "priorityBands",
-        "defaultPriorityBand",
-        "defaultNegativePriorityBand",
-        because=f"all priorities share one set of limits, and {FIXED_ORDER}",
-    )
-    flow.ignore("usageLimitPolicyPluginRef", because="every priority may fill a pod")
+    flow.ignore("defaultNegativePriorityBand", because="priorities below 0 are shed, not queued")
+    flow.ignore("usageLimitPolicyPluginRef", because="the picker keeps headroom by its own rule")
     flow.ignore("enableEviction", because="a request that has reached a pod is never evicted")
     limits: dict[str, Any] = {
         "max_bytes": _quantity(flow, "maxBytes"),
@@ -29,10 +26,29 @@ def read_queue_limits(root: Fields, flow: Fields, saturation: Saturation) -> dic
         "timeout_seconds": _seconds(flow, "defaultRequestTTL"),
         "empty_pool_seconds": _seconds(flow, "noEndpointRequestTTL"),
     }
+    if flow.has("priorityBands") or flow.has("defaultPriorityBand"):
+        limits["bands"] = _bands(flow)
     # Without the gate, upstream's detector only sheds.
     if any(gate.lower() in ("flowcontrol", "flowcontrol=true") for gate in root.texts("featureGates")):
         limits["has_room"] = lambda endpoint: saturation([Candidate(endpoint, 0)]) < 1
     return {name: value for name, value in limits.items() if value}
+
+
+def _bands(flow: Fields) -> BandLimits:
+    listed: dict[int, Bound] = {}
+    for band in flow.sections("priorityBands"):
+        band.required("priority")
+        if (priority := band.whole("priority", 0, least=-(2**31))) in listed:
+            raise band.error(f"two bands have priority {priority}", "priority")
+        listed[priority] = _bound(band)
+    default = flow.section("defaultPriorityBand")
+    default.ignore("priority", because="this band stands for every priority that is not listed")
+    return BandLimits(listed, _bound(default))
+
+
+def _bound(band: Fields) -> Bound:
+    band.ignore("fairnessPolicyRef", "orderingPolicyRef", because=FIXED_ORDER)
+    return Bound(_quantity(band, "maxRequests") or math.inf, _quantity(band, "maxBytes") or math.inf)
 
 
 def _quantity(flow: Fields, key: str) -> int | None:

@@ -1,3 +1,4 @@
+import itertools
 from collections import Counter
 
 import pytest
@@ -8,9 +9,10 @@ from picker.errors import RejectedError
 from picker.load.demand import Hints, Targets
 from picker.pool.report import ServedModels
 from picker.pool.spec import EndpointSpec
-from picker.routing.admission import OVERTAKING_SECONDS, Admission, QueueLimits
+from picker.routing.admission import OVERTAKING_SECONDS, Admission
 from picker.routing.config.loader import load_config
 from picker.routing.dispatch import Outcome
+from picker.routing.queue_limits import QueueLimits
 from tests.picker.fixtures import address, new_router, tokens
 
 
@@ -218,6 +220,21 @@ def test_a_request_that_is_cached_on_the_free_pod_may_overtake_a_little(gap_seco
     desk.submit("warm", 5100, first=1)
     desk.finish()
     assert desk.served[2:] == [goes_first]
+
+
+def test_a_band_bounds_its_own_priority_only():
+    config = load_config(
+        b"apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugins: [{type: queue-scorer}]\n"
+        b"flowControl:\n  priorityBands: [{priority: 2, maxRequests: 1}, {priority: 1, maxBytes: 1k}]\n"
+        b"  defaultPriorityBand: {maxBytes: 25, fairnessPolicyRef: any}"
+    )
+    assert ["fairnessPolicyRef" in each for each in config.warnings] == [True]
+    desk = Desk(**config.queue_limits)
+    desk.submit("running")
+    for name in itertools.product(range(3), range(3)):
+        desk.submit(name, priority=name[0])
+    desk.submit("too large for its band", 26)
+    assert list(desk.refused) == [(0, 2), (2, 1), (2, 2), "too large for its band"]
 
 
 def test_flow_control_settings_become_limits():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from picker.extproc.headers import read_targets
 from picker.load.demand import DemandEstimator, Hints
-from picker.payloads.reply import Usage
+from picker.payloads.usage import Usage
 from picker.routing.delay import outlook_of
 from picker.routing.dispatch import Outcome
 from picker.routing.least_harm import least_harm

@@ -2,7 +2,7 @@ import pytest
 
 from picker.errors import RejectedError
 from picker.load.demand import DemandEstimator
-from picker.payloads.reply import Usage
+from picker.payloads.usage import Usage
 from picker.pool.report import ServedModels
 from picker.routing import scorers
 from picker.routing.dispatch import Outcome

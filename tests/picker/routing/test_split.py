@@ -11,8 +11,8 @@ from picker.latency.features import POD_TYPES, FeatureSet, Measure
 from picker.latency.predictor import Predictor
 from picker.latency.slo import SloRouting
 from picker.load.ledger import LeaseLimits, Standing
-from picker.payloads.reply import Usage
 from picker.payloads.request import Api, RequestPayload, Segment
+from picker.payloads.usage import Usage
 from picker.pool.pool import Pool
 from picker.pool.spec import EndpointSpec
 from picker.routing.cached import cached_tokens_on
