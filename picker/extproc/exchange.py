@@ -61,7 +61,7 @@ class Exchange:
         # Before the last piece leaves: a client that has its whole reply finds the load gone.
         if reply.ended:
             self._settle(reply.outcome(complete=True))
-        elif prefilling:  # a first token makes room for another prompt
+        elif prefilling and dispatch and dispatch.seen_tokens:  # a first token makes room for another prompt
             self._offer_room()
         return to_send
 
@@ -80,7 +80,8 @@ class Exchange:
             yield from self._handle(message, self._clock())
         except RejectedError as error:
             self.ended = True
-            self._report_unrouted(error)
+            if self._request.dispatch is None:  # else it is reported as a routed request that failed
+                self._report_unrouted(error)
             self._settle(Outcome.CLIENT_ERROR)
             self._request.close()
             yield answers.rejection(error)

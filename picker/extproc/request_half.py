@@ -22,7 +22,7 @@ from picker.payloads.request import MalformedBodyError, RequestPayload
 from picker.payloads.rewrite import ModelRestorer, rewrite_model
 from picker.routing.admission import Admission
 from picker.routing.dispatch import Dispatch
-from picker.routing.fair_queue import Decision, Ticket
+from picker.routing.fair_queue import Ticket, Verdict
 from picker.status.record import Unrouted
 
 log = logging.getLogger(__name__)
@@ -201,7 +201,7 @@ class RequestHalf:
         body: bytes | None = None,
     ) -> Iterator[Answer]:
         self._ticket = self._admission.submit(
-            payload, self._subset, now, self._hints(), size_bytes=size_bytes, on_decision=self._decided
+            payload, self._subset, now, self._hints(), size_bytes=size_bytes, on_verdict=self._decided
         )
         if not (self.dispatch or self.refusal):
             self._waiting = Future()
@@ -213,12 +213,12 @@ class RequestHalf:
             self._ticket = None  # its callback would keep this object in a cycle
             yield self._send_on(stage, self.dispatch, body)
 
-    def _decided(self, decision: Decision) -> None:
+    def _decided(self, verdict: Verdict) -> None:
         """Keeps the booking at once, so that it is released even if the call never resumes."""
-        if isinstance(decision, RejectedError):
-            self.refusal = decision
+        if isinstance(verdict, RejectedError):
+            self.refusal = verdict
         else:
-            self.dispatch = decision
+            self.dispatch = verdict
         if self._waiting and not self._waiting.done():
             self._waiting.set_result(None)
 

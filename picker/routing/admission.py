@@ -11,25 +11,22 @@ from picker.faults import report_fault
 from picker.load.demand import Demand, Hints
 from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
-from picker.routing import eligibility, roles, saturation
+from picker.routing import roles
 from picker.routing.backlog import request_seconds
-from picker.routing.cached import cached_tokens_on
 from picker.routing.dispatch import Dispatch
-from picker.routing.fair_queue import Decision, FairQueue, Ticket
+from picker.routing.fair_queue import FairQueue, Lane, Ticket, Verdict, Waiter
 from picker.routing.headroom import Headroom
-from picker.routing.queue_limits import Bound, QueueLimits
-from picker.routing.room import Room, has_room
+from picker.routing.matching import match
+from picker.routing.queue_limits import QueueLimits
+from picker.routing.room import Options, Room, options_of
 from picker.routing.router import Router
+from picker.routing.warmth import Warmth, warmth_of
 
 MAX_SUMMARY_ROWS = 50
-# Sending the first request to whichever pod frees would throw the caches away when they matter most.
-# So one that is cached there may overtake it, if it is of the same tenant and due only a little later.
-OVERTAKING_SECONDS = 3.0
-MAX_OVERTAKERS = 256
-NEGLIGIBLE_TOKENS = 256
+MAX_MOVES_PER_PUMP = 16  # when the pool changes, every request changes lane; that is spread over many pumps
 
-# Told of each wait that ends: the request, the seconds, and the decision, or None if the client left.
-WaitObserver = Callable[[Ticket, float, Decision | None], None]
+# Told of each wait that ends: the request, the seconds, and the verdict, or None if the client left.
+WaitObserver = Callable[[Ticket, float, Verdict | None], None]
 
 
 class Admission:
@@ -40,11 +37,14 @@ class Admission:
         self.limits = limits  # may be replaced at any time
         self.queue = FairQueue()
         self.on_wait: WaitObserver | None = None
-        self._arrivals = itertools.count()
-        self._now = 0.0
-        self._pool_empty_at = -math.inf
-        self._closed = False
         self._headroom = Headroom()
+        self._held: dict[Endpoint, int] = {}  # as of the last pump; see Room
+        self._arrivals = itertools.count()
+        self._moves_left = 0
+        self._now = 0.0
+        self._empty_since: float | None = None
+        self._last_empty_at = -math.inf
+        self._closed = False
 
     def submit(
         self,
@@ -54,42 +54,50 @@ class Admission:
         hints: Hints,
         *,
         size_bytes: int,
-        on_decision: Callable[[Decision], None],
+        on_verdict: Callable[[Verdict], None],
     ) -> Ticket:
-        """Calls `on_decision` exactly once, unless the ticket is cancelled first; at once if it can."""
+        """Calls `on_verdict` exactly once, unless the ticket is cancelled first; at once if it can."""
         hinted = None if subset is None else frozenset(subset)
-        ticket = Ticket(self.router.size_up(payload, now, hints), hinted, size_bytes, on_decision)
-        self.pump(now)  # so that room goes first to those that wait, in any lane
-        decision: Decision | None
+        ticket = Ticket(self.router.size_up(payload, now, hints), hinted, size_bytes, on_verdict)
+        self.pump(now)  # so that room goes first to those that wait
+        outcome: Verdict | Waiter
         try:
-            decision = self._decide_on_arrival(ticket, now)
+            outcome = self._on_arrival(ticket, now)
         except RejectedError as error:
-            decision = error.with_traceback(None)
-        if decision is None:
-            self._enqueue(ticket)
-        else:
-            on_decision(decision)
+            outcome = error.with_traceback(None)
+        if not isinstance(outcome, Waiter):
+            on_verdict(outcome)
+            return ticket
+        self.queue.add(outcome)
+        for surplus in self.limits.surplus(self.queue, ticket):
+            cause = "The pool is saturated and the router's queue is full."
+            self._conclude(surplus, RejectedError(429, "queue_full", cause))
         return ticket
 
     def cancel(self, ticket: Ticket) -> None:
-        """Does nothing once the ticket is decided."""
-        if ticket in self.queue.tickets:
-            self.queue.remove(ticket)
-            self._observe(ticket, None)
+        """Does nothing once the ticket has its verdict."""
+        if ticket in self.queue.waiters:
+            self._conclude(ticket, None)
 
     def pump(self, now: float) -> None:
         self._now = now
-        if not self.queue.tickets:
-            return
-        if not self.router.pool.ready:
-            self._pool_empty_at = now
-            self._expire(now - self.limits.empty_pool_seconds, "no_endpoints", "The pool stayed empty.")
-            return
-        # Time spent waiting for the first pod has its own limit.
-        if (arrived_by := now - self.limits.timeout_seconds) >= self._pool_empty_at:
-            self._expire(arrived_by, "queue_timeout", "No endpoint had room within the queue's time limit.")
-        while self.queue.tickets and self._release_one(now):
-            pass
+        self._held.clear()
+        if not self.queue.waiters:
+            self._empty_since = None
+        elif self._pool_is_empty:
+            self._empty_since = now if self._empty_since is None else self._empty_since
+            self._last_empty_at = now
+            if (arrived_by := now - self.limits.empty_pool_seconds) >= self._empty_since:
+                self._expire(arrived_by, "no_endpoints", "The pool stayed empty.")
+        else:
+            self._empty_since, self._moves_left = None, MAX_MOVES_PER_PUMP
+            # Time spent waiting for the first pod has its own limit.
+            if (arrived_by := now - self.limits.timeout_seconds) >= self._last_empty_at:
+                self._expire(
+                    arrived_by, "queue_timeout", "No endpoint had room within the queue's time limit."
+                )
+            while self._advance(now):
+                self._held.clear()
 
     def close(self, now: float) -> None:
         """Answers all that wait. From now on, a request is routed at once or refused."""
@@ -103,152 +111,136 @@ class Admission:
             {
                 "priority": flow.priority,
                 "tenant": flow.tenant,
-                "requests": len(flow.tickets),
+                "requests": len(flow.waiters),
                 "tokens": flow.tokens,
-                "oldest_wait_seconds": round(max(0.0, self._now - next(iter(flow.tickets)).arrived_at), 3),
+                "oldest_wait_seconds": round(self._waited(next(iter(flow.waiters)).ticket), 3),
             }
             for flow in flows[:MAX_SUMMARY_ROWS]
         ]
 
-    def _decide_on_arrival(self, ticket: Ticket, now: float) -> Dispatch | None:
-        """None if it must wait. Raises RejectedError."""
-        demand = ticket.demand
+    @property
+    def _pool_is_empty(self) -> bool:
+        """In a scale from zero, a prefill pod may be ready before any that decodes."""
+        ready = self.router.pool.ready
+        return not (roles.decoders(ready) if self.limits.empty_pool_seconds else ready)
+
+    def _on_arrival(self, ticket: Ticket, now: float) -> Dispatch | Waiter:
+        """Raises RejectedError."""
+        demand, priority = ticket.demand, ticket.hints.priority
         if demand.api is Api.OTHER and not ticket.size_bytes:  # such as a model list, which is no work
             return self.router.book(demand, self.router.eligible(demand, ticket.subset))
-        if self.router.pool.ready or not self.limits.empty_pool_seconds:
-            endpoints = self.router.eligible(demand, ticket.subset)
-            room = self._room(demand, endpoints, now)
-            if self.router.policy.permits:
-                ticket.permitted = frozenset(room.permitted)
-            # Headroom may fit a short prompt and not the long one ahead of it, which must not starve.
-            behind_others = room.is_rationed and ticket.lane in self.queue.lanes
-            if not (behind_others or room.is_full_for(demand)):
-                # Left to choose freely, the policy could pile it on a pod whose headroom is gone.
-                among = room.narrowed_to(room.pods_for(demand)) if room.is_rationed else endpoints
-                dispatch = self._book(demand, among, endpoints)
-                self._note_arrival(ticket, dispatch.cached_tokens)
-                return dispatch
-            self._size_up_wait(ticket, room.permitted)
-            if ticket.hints.priority < 0:
-                cause = "This low-priority request was shed: the pool is saturated."
-                raise RejectedError(429, "saturated", cause)
-        else:
-            self._size_up_wait(ticket, [])
+        if self.limits.empty_pool_seconds and self._pool_is_empty:
+            self._empty_since = now if self._empty_since is None else self._empty_since
+            return self._unless_closed(self._new_waiter(ticket, Options([], [], [])))
+        options, room = options_of(demand, ticket.subset, self.router, now), self._room(now)
+        if room.is_free(options, priority) or not options.decoders:
+            dispatch = self.router.book(demand, options.eligible)
+            work = request_seconds(demand, dispatch.cached_tokens, options.eligible)
+            self._note_arrival(priority, work, options, full=False)
+            return dispatch
+        waiter = self._new_waiter(ticket, options)
+        full = room.is_full(options.decoders) or room.is_full(list(waiter.lane.prefillers))
+        self._note_arrival(priority, waiter.work_seconds, options, full=full)
+        if found := match([waiter], options, room, now, paced=False):
+            return self._book(demand, options, found.pods)
+        if priority < 0:
+            raise RejectedError(
+                429, "saturated", "This low-priority request was shed: the pool is saturated."
+            )
+        return self._unless_closed(waiter)
+
+    def _unless_closed(self, waiter: Waiter) -> Waiter:
         if self._closed:
             raise RejectedError(503, "shutting_down", "The router is shutting down.")
-        if ticket.size_bytes > min(
-            self.limits.max_bytes, self.limits.bands.of(ticket.hints.priority).max_bytes
-        ):
-            raise _queue_full()  # it would push others out, only to be refused itself
-        return None
+        return waiter
 
-    def _size_up_wait(self, ticket: Ticket, permitted: list[Endpoint]) -> None:
-        tokens = ticket.demand.prompt_tokens
-        uncached = {each: tokens - cached_tokens_on(each, ticket.demand) for each in permitted}
-        least = min(uncached.values(), default=tokens)
-        ticket.cold_on = frozenset(
-            each for each in permitted if uncached[each] > 2 * least + NEGLIGIBLE_TOKENS
-        )
-        self._note_arrival(ticket, tokens - least)
+    def _note_arrival(self, priority: int, work_seconds: float, options: Options, *, full: bool) -> None:
+        pods, queued = [*options.decoders, *options.prefillers], bool(self.queue.waiters)
+        self._headroom.note_arrival(priority, work_seconds, pods, self._now, full=full, queued=queued)
 
-    def _note_arrival(self, ticket: Ticket, cached_tokens: int) -> None:
-        ready, queued = self.router.pool.ready, len(self.queue.tickets)
-        ticket.work_seconds = request_seconds(ticket.demand, cached_tokens, ready)
-        self._headroom.note_arrival(ticket.hints.priority, ticket.work_seconds, ready, queued, self._now)
-
-    def _enqueue(self, ticket: Ticket) -> None:
-        limits, queue = self.limits, self.queue
+    def _new_waiter(self, ticket: Ticket, options: Options) -> Waiter:
+        warmth = warmth_of(ticket.demand, options.decoders)
+        work = request_seconds(ticket.demand, warmth.cached_tokens, options.eligible)
         # With no target, the time limit is the deadline, so that requests with one cannot starve it.
-        patience = min(ticket.hints.targets.ttft or math.inf, limits.timeout_seconds)
-        ticket.rank = (ticket.arrived_at + patience, next(self._arrivals))
-        queue.add(ticket)
-        priority = ticket.hints.priority
-        while surplus := queue.surplus(limits.bands.of(priority), priority):
-            self._refuse(surplus, _queue_full())
-        while surplus := queue.surplus(Bound(limits.max_requests, limits.max_bytes)):
-            self._refuse(surplus, _queue_full())
+        deadline = ticket.arrived_at + min(ticket.hints.targets.ttft or math.inf, self.limits.timeout_seconds)
+        return Waiter(
+            ticket, self._lane(ticket.demand, warmth, options), warmth, work, (deadline, next(self._arrivals))
+        )
 
-    def _release_one(self, now: float) -> bool:
-        """Whether it decided any request."""
-        if self._is_closed_to_all(now):
-            return False
+    def _lane(self, demand: Demand, warmth: Warmth, options: Options) -> Lane:
+        splits = options.prefillers and options.decoders
+        splits_it = splits and self.router.would_split(demand, options.decoders[0], warmth.cached_tokens)
+        prefillers = options.prefillers if splits_it else ()
+        return Lane(frozenset(options.decoders), frozenset(prefillers), demand.hints.priority)
+
+    def _advance(self, now: float) -> bool:
+        """Whether it changed the queue. If not, `_held` is complete."""
+        room = self._room(now)
         for first in self.queue.heads():
+            ticket = first.ticket
             try:
-                room = self._room(first.demand, self.router.eligible(first.demand, first.subset), now)
+                options = options_of(ticket.demand, ticket.subset, self.router, now)
             except RejectedError as error:  # its pods have left, or the first to come serve another model
-                self._refuse(first, error.with_traceback(None))
+                self._conclude(ticket, error.with_traceback(None))
                 return True
-            ticket, pods = self._match(first, room, now)
-            if pods or not room.permitted:  # with none permitted, routing says why
-                self._release(ticket, room.narrowed_to(pods), room.endpoints, now)
+            lane = self._lane(ticket.demand, first.warmth, options)
+            if lane != first.lane and self._moves_left:
+                self._moves_left -= 1
+                self.queue.move(first, lane)
                 return True
+            if not options.decoders:  # routing says why
+                self._release(ticket, options, options.eligible)
+                return True
+            line = self.queue.alongside(first) if lane == first.lane else [replace(first, lane=lane)]
+            if found := match(line, options, room, now, paced=True):
+                self._release(found.ticket, options, found.pods)
+                return True
+            self._hold(lane, options, room)
         return False
 
-    def _is_closed_to_all(self, now: float) -> bool:
-        """A short cut. It does not hold with an unhealthy pod, which a lane that has no other may try."""
-        ready = self.router.pool.ready
-        decoders = roles.decoders(ready)
-        return (
-            bool(decoders)
-            and not any(has_room(each, self.limits.has_room) for each in eligibility.healthy(decoders, now))
-            and all(each.reachable and each.health.admits(now) for each in ready)
-        )
+    def _hold(self, lane: Lane, options: Options, room: Room) -> None:
+        """Keeps later requests off the pods that it waits for, or short prompts could starve a long one."""
+        awaits_decoder = not lane.prefillers or room.allowances(options.prefillers, lane.priority)
+        for endpoint in lane.decoders if awaits_decoder else lane.prefillers:
+            self._held.setdefault(endpoint, lane.priority)
 
-    def _match(self, first: Ticket, room: Room, now: float) -> tuple[Ticket, list[Endpoint]]:
-        """The request to release, and the pods that may take it. There are none if all must wait."""
-        pods = [each for each in room.open_pods if saturation.takes_backlog(each, now)]
-        if pods and first.hints.targets.ttft is None:
-            for ticket in itertools.islice(self.queue.alongside(first), MAX_OVERTAKERS):
-                if ticket.rank[0] > first.rank[0] + OVERTAKING_SECONDS:
-                    break
-                warm = [each for each in pods if each not in ticket.cold_on]
-                if fitting := room.pods_for(ticket.demand, warm):
-                    return ticket, fitting
-        return first, room.pods_for(first.demand, pods)
-
-    def _release(self, ticket: Ticket, among: list[Endpoint], eligible: list[Endpoint], now: float) -> None:
-        hints = ticket.hints._replace(queued_seconds=max(0.0, now - ticket.arrived_at))
+    def _release(self, ticket: Ticket, options: Options, pods: Collection[Endpoint]) -> None:
+        hints = ticket.hints._replace(queued_seconds=self._waited(ticket))
+        verdict: Verdict
         try:
-            dispatch = self._book(replace(ticket.demand, at=now, hints=hints), among, eligible)
+            # One that overtook the first of its lane may be for another model than `options` were found for.
+            own = options._replace(eligible=self.router.eligible(ticket.demand, ticket.subset))
+            verdict = self._book(replace(ticket.demand, at=self._now, hints=hints), own, pods)
         except RejectedError as error:
-            self._refuse(ticket, error.with_traceback(None))
+            verdict = error.with_traceback(None)
         except Exception:
             report_fault("request")
-            self._refuse(
-                ticket, RejectedError(500, "internal_error", "The router failed to route the request.")
-            )
-        else:
-            self.queue.remove(ticket, served=True)
-            self._conclude(ticket, dispatch)
+            verdict = RejectedError(500, "internal_error", "The router failed to route the request.")
+        self._conclude(ticket, verdict)
 
-    def _book(self, demand: Demand, among: list[Endpoint], eligible: list[Endpoint]) -> Dispatch:
+    def _book(self, demand: Demand, options: Options, pods: Collection[Endpoint]) -> Dispatch:
+        among = options.narrowed_to(pods) or options.eligible
         try:
             return self.router.book(demand, among)
         except RejectedError as error:
             # A filter that has no permit may keep only pods that are full, which is no reason to refuse it.
-            if error.code != "no_candidates" or len(among) == len(eligible):
+            if error.code != "no_candidates" or len(among) == len(options.eligible):
                 raise
-        return self.router.book(demand, eligible)
+        return self.router.book(demand, options.eligible)
 
-    def _room(self, demand: Demand, endpoints: list[Endpoint], now: float) -> Room:
-        return Room(demand, endpoints, self.router.policy.permits, self.limits.has_room, self._headroom, now)
+    def _room(self, now: float) -> Room:
+        return Room(self.limits.has_room, self._headroom, self._held, now)
 
     def _expire(self, arrived_by: float, code: str, message: str) -> None:
-        while (oldest := next(iter(self.queue.tickets), None)) and oldest.arrived_at <= arrived_by:
-            self._refuse(oldest, RejectedError(503, code, message))
+        while (oldest := next(iter(self.queue.waiters), None)) and oldest.arrived_at <= arrived_by:
+            self._conclude(oldest, RejectedError(503, code, message))
 
-    def _refuse(self, ticket: Ticket, error: RejectedError) -> None:
-        self.queue.remove(ticket)
-        self._conclude(ticket, error)
-
-    def _conclude(self, ticket: Ticket, decision: Decision) -> None:
-        self._observe(ticket, decision)
-        ticket.on_decision(decision)
-
-    def _observe(self, ticket: Ticket, decision: Decision | None) -> None:
+    def _conclude(self, ticket: Ticket, verdict: Verdict | None) -> None:
+        self.queue.remove(ticket, served=isinstance(verdict, Dispatch))
         if self.on_wait:
-            self.on_wait(ticket, max(0.0, self._now - ticket.arrived_at), decision)
+            self.on_wait(ticket, self._waited(ticket), verdict)
+        if verdict is not None:
+            ticket.on_verdict(verdict)
 
-
-def _queue_full() -> RejectedError:
-    return RejectedError(429, "queue_full", "The pool is saturated and the router's queue is full.")
+    def _waited(self, ticket: Ticket) -> float:
+        return max(0.0, self._now - ticket.arrived_at)

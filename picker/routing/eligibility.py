@@ -42,3 +42,8 @@ def healthy(endpoints: list[Endpoint], now: float) -> list[Endpoint]:
     """A dead or failing pod holds no load and would win every pick. If all look so, all are tried."""
     reachable = [endpoint for endpoint in endpoints if endpoint.reachable] or endpoints
     return [endpoint for endpoint in reachable if endpoint.health.admits(now)] or reachable
+
+
+def working(endpoints: list[Endpoint], now: float) -> list[Endpoint]:
+    """An ejected prefill pod gets only probes, even if it is the last: the decode pod can do its work."""
+    return [each for each in endpoints if each.reachable and each.health.admits(now)]

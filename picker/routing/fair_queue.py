@@ -8,37 +8,21 @@ from typing import NamedTuple
 
 from picker.errors import RejectedError
 from picker.load.demand import Demand, Hints
-from picker.payloads.request import Api
 from picker.pool.endpoint import Endpoint
 from picker.routing.dispatch import Dispatch
-from picker.routing.queue_limits import Bound
+from picker.routing.warmth import Warmth
 
 MAX_IDLE_TENANTS = 1000  # of each priority
 
-Decision = Dispatch | RejectedError
+Verdict = Dispatch | RejectedError
 
 
-class Lane(NamedTuple):
-    """Requests that the same pods may take. One that is blocked holds up no other."""
-
-    model: str | None
-    known_api: bool
-    subset: frozenset[str] | None
-    permitted: frozenset[Endpoint]  # by the config's filters, when it arrived; empty if it has none
-    priority: int
-
-
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Ticket:
     demand: Demand  # as of its arrival
     subset: frozenset[str] | None
     size_bytes: int
-    on_decision: Callable[[Decision], None]
-    permitted: frozenset[Endpoint] = frozenset()
-    # These matter only if it waits.
-    cold_on: frozenset[Endpoint] = frozenset()  # pods that lack much of what another has cached
-    work_seconds: float = 0.0
-    rank: tuple[float, int] = (0.0, 0)  # its deadline, then its place in the order of arrival
+    on_verdict: Callable[[Verdict], None]
 
     @property
     def hints(self) -> Hints:
@@ -52,10 +36,22 @@ class Ticket:
     def tokens(self) -> int:
         return self.demand.prompt_tokens + round(self.demand.expected_output_tokens)
 
-    @property
-    def lane(self) -> Lane:
-        model, known_api = self.demand.model, self.demand.api is not Api.OTHER
-        return Lane(model, known_api, self.subset, self.permitted, self.hints.priority)
+
+class Lane(NamedTuple):
+    """Requests that wait for the same pods. One that is blocked holds up none that can use others."""
+
+    decoders: frozenset[Endpoint]
+    prefillers: frozenset[Endpoint]  # empty unless they will be split
+    priority: int
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    ticket: Ticket
+    lane: Lane
+    warmth: Warmth
+    work_seconds: float
+    rank: tuple[float, int]  # its deadline, then its place in the order of arrival
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +61,7 @@ class Flow:
     priority: int
     tenant: str
     served: float  # tokens, on its band's clock
-    tickets: dict[Ticket, None] = field(default_factory=dict)  # oldest first
+    waiters: dict[Waiter, None] = field(default_factory=dict)  # oldest first
     tokens: int = 0
     size_bytes: int = 0
 
@@ -79,82 +75,98 @@ class _Band:
     size_bytes: int = 0
 
 
+class Size(NamedTuple):
+    requests: float
+    size_bytes: float
+
+
 _RANK = attrgetter("rank")
 
 
-def _turn(head: tuple[Flow, Ticket]) -> tuple[int, float, tuple[float, int]]:
-    flow, ticket = head
-    return -flow.priority, flow.served, ticket.rank
+def _turn(head: tuple[Flow, Waiter]) -> tuple[int, float, tuple[float, int]]:
+    flow, waiter = head
+    return -flow.priority, flow.served, waiter.rank
 
 
 class FairQueue:
     """Start-time fair queueing, with tokens for lengths."""
 
     def __init__(self) -> None:
-        self.tickets: dict[Ticket, None] = {}  # oldest first
-        self.lanes: dict[Lane, dict[Flow, list[Ticket]]] = {}  # each list by rank
+        self.waiters: dict[Ticket, Waiter] = {}  # oldest first
+        self.lanes: dict[Lane, dict[Flow, list[Waiter]]] = {}  # each list by rank
         self._bands: dict[int, _Band] = {}
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(band.size_bytes for band in self._bands.values())
 
     @property
     def flows(self) -> list[Flow]:
         return [flow for band in self._bands.values() for flow in band.flows.values()]
 
-    def add(self, ticket: Ticket) -> None:
-        priority, tenant = ticket.hints.priority, ticket.hints.tenant
+    def size(self, of: Callable[[int], bool] = lambda priority: True) -> Size:
+        bands = [band for priority, band in self._bands.items() if of(priority)]
+        return Size(sum(band.requests for band in bands), sum(band.size_bytes for band in bands))
+
+    def add(self, waiter: Waiter) -> None:
+        priority, tenant = waiter.lane.priority, waiter.ticket.hints.tenant
         band = self._bands.setdefault(priority, _Band())
         if (flow := band.flows.get(tenant)) is None:
             flow = band.flows[tenant] = Flow(priority, tenant, max(band.clock, band.debts.pop(tenant, 0)))
-        self.tickets[ticket] = flow.tickets[ticket] = None
-        bisect.insort(self.lanes.setdefault(ticket.lane, {}).setdefault(flow, []), ticket, key=_RANK)
-        self._count(flow, ticket, 1)
+        self.waiters[waiter.ticket] = waiter
+        flow.waiters[waiter] = None
+        self._join(waiter, waiter.lane)
+        self._count(flow, waiter.ticket, 1)
 
     def remove(self, ticket: Ticket, *, served: bool = False) -> None:
-        band = self._bands[ticket.hints.priority]
-        flow, lane = band.flows[ticket.hints.tenant], self.lanes[ticket.lane]
+        waiter = self.waiters.pop(ticket)
+        band, flow = self._bands[waiter.lane.priority], self._flow_of(waiter)
         if served:
             # A flow that was blocked falls behind the clock, and must not make up for it in a burst.
             band.clock = max(band.clock, flow.served)
             flow.served = band.clock + ticket.tokens
-        del self.tickets[ticket], flow.tickets[ticket]
-        del lane[flow][bisect.bisect_left(lane[flow], ticket.rank, key=_RANK)]
+        del flow.waiters[waiter]
+        self._leave(waiter)
         self._count(flow, ticket, -1)
-        if not lane[flow]:
-            del lane[flow]
-        if not lane:
-            del self.lanes[ticket.lane]
-        if not flow.tickets:
+        if not flow.waiters:
             self._retire(band, flow)
 
-    def heads(self) -> list[Ticket]:
+    def move(self, waiter: Waiter, lane: Lane) -> None:
+        """It keeps its turn."""
+        self._leave(waiter)
+        self._join(waiter, lane)
+
+    def heads(self) -> list[Waiter]:
         """The first of each lane, in the order in which they should go."""
-        firsts = (
-            min(((flow, each[0]) for flow, each in lane.items()), key=_turn) for lane in self.lanes.values()
-        )
-        return [ticket for _, ticket in sorted(firsts, key=_turn)]
+        lanes = self.lanes.values()
+        firsts = (min(((flow, line[0]) for flow, line in lane.items()), key=_turn) for lane in lanes)
+        return [waiter for _, waiter in sorted(firsts, key=_turn)]
 
-    def alongside(self, ticket: Ticket) -> list[Ticket]:
+    def alongside(self, waiter: Waiter) -> list[Waiter]:
         """Its tenant's requests in its lane, by deadline. Their order changes nobody's share."""
-        return self.lanes[ticket.lane][self._bands[ticket.hints.priority].flows[ticket.hints.tenant]]
+        return self.lanes[waiter.lane][self._flow_of(waiter)]
 
-    def surplus(self, bound: Bound, priority: int | None = None) -> Ticket | None:
-        """The one to refuse if the queue, or this priority's part of it, is past the bound.
+    def most_expendable(self, of: Callable[[int], bool], *, by_bytes: bool) -> Ticket:
+        """The newest request of the tenant that takes the most room, in the lowest of these priorities."""
 
-        It is the newest request of the tenant that takes the most room, in the lowest priority.
-        """
-        bands = [band for each, band in sorted(self._bands.items()) if priority in (None, each)]
-        by_bytes = sum(band.size_bytes for band in bands) > bound.max_bytes
-        if not by_bytes and sum(band.requests for band in bands) <= bound.max_requests:
-            return None
+        def room_taken(flow: Flow) -> tuple[int, int]:
+            return flow.size_bytes if by_bytes else len(flow.waiters), next(reversed(flow.waiters)).rank[1]
 
-        def room_taken(flow: Flow) -> tuple[int, float]:
-            newest = next(reversed(flow.tickets))
-            return flow.size_bytes if by_bytes else len(flow.tickets), newest.rank[1]
+        flows = self._bands[min(filter(of, self._bands))].flows.values()
+        return next(reversed(max(flows, key=room_taken).waiters)).ticket
 
-        return next(reversed(max(bands[0].flows.values(), key=room_taken).tickets))
+    def _flow_of(self, waiter: Waiter) -> Flow:
+        return self._bands[waiter.lane.priority].flows[waiter.ticket.hints.tenant]
+
+    def _join(self, waiter: Waiter, lane: Lane) -> None:
+        flows = self.lanes.setdefault(lane, {})
+        # A lane's sets of pods are large, so its requests share one copy.
+        waiter.lane = next(iter(flows.values()))[0].lane if flows else lane
+        bisect.insort(flows.setdefault(self._flow_of(waiter), []), waiter, key=_RANK)
+
+    def _leave(self, waiter: Waiter) -> None:
+        flows, flow = self.lanes[waiter.lane], self._flow_of(waiter)
+        del flows[flow][bisect.bisect_left(flows[flow], waiter.rank, key=_RANK)]
+        if not flows[flow]:
+            del flows[flow]
+        if not flows:
+            del self.lanes[waiter.lane]
 
     def _count(self, flow: Flow, ticket: Ticket, sign: int) -> None:
         flow.tokens += sign * ticket.tokens

@@ -5,7 +5,10 @@ Times are in the pods' own empty steps, so that the limits hold on slow hardware
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from weakref import WeakKeyDictionary
 
 from picker.load.ledger import Lease
 from picker.pool.endpoint import Endpoint
@@ -26,6 +29,7 @@ CROWDED_SHARE = 0.65
 PREFILL_STEPS = 15.0
 MEMORY_SHARE = 0.7
 PACE_SHARE = 0.48  # of the target for a token; the rest is for the prompts that will stall it
+LEAST_PACE_STEPS = 2.0  # whatever a client asks for
 MOST_STALL_STEPS = 300.0  # a longer prompt counts as this, or it would never get a pod
 
 # After an overload the limits widen, by their own size in this time, so that the queue leaves gradually.
@@ -34,62 +38,96 @@ LIFTED_AFTER_SECONDS = 15.0
 PRIORITY_MEMORY_SECONDS = 10.0
 
 
+@dataclass(slots=True)
+class _Pressure:
+    """On one pod, so that one model's overload does not ration another's pods."""
+
+    excess_seconds: float = 0.0
+    noted_at: float = 0.0
+    overloaded_until: float = -math.inf
+    seen_at: dict[int, float] = field(default_factory=dict)  # by priority
+
+
 class Headroom:
     """It costs throughput, so it is kept only under overload, and only for a priority that is in use."""
 
     def __init__(self) -> None:
         self._seen_at: dict[int, float] = {}  # few: priorities come from the operator
-        self._excess_seconds = self._noted_at = 0.0
-        self._overloaded_until = -math.inf
+        self._pressures: WeakKeyDictionary[Endpoint, _Pressure] = WeakKeyDictionary()
 
     def note_arrival(
-        self, priority: int, work_seconds: float, endpoints: Sequence[Endpoint], queued: int, now: float
+        self,
+        priority: int,
+        work_seconds: float,
+        pods: Sequence[Endpoint],
+        now: float,
+        *,
+        full: bool,
+        queued: bool,
     ) -> None:
         """Counts work as it arrives: the pods' load cannot tell, as headroom itself keeps that low."""
         self._seen_at[priority] = now
-        if not endpoints:
+        if len(self._seen_at) == 1 or not pods:
             return
-        step = endpoints[0].speed.pool_costs.step
-        left = max(0.0, self._excess_seconds - SUSTAINED_SHARE * (now - self._noted_at))
-        added = min(work_seconds, MOST_STEPS_OF_ONE_REQUEST * step) / len(endpoints)
-        limit = EXCESS_STEPS * step
-        self._excess_seconds, self._noted_at = min(left + added, max(MOST_EXCESS_SECONDS, 2 * limit)), now
-        if self._excess_seconds >= limit or (len(self._seen_at) > 1 and _is_crowded(endpoints)):
-            self._overloaded_until = now + self._excess_seconds
-        elif not queued and now > self._overloaded_until:
-            self._overloaded_until = -math.inf
+        step = pods[0].speed.pool_costs.step
+        limit, added = EXCESS_STEPS * step, min(work_seconds, MOST_STEPS_OF_ONE_REQUEST * step) / len(pods)
+        pressures = [self._pressures.get(pod) or self._pressures.setdefault(pod, _Pressure()) for pod in pods]
+        for each in pressures:
+            left = max(0.0, each.excess_seconds - SUSTAINED_SHARE * (now - each.noted_at))
+            each.excess_seconds = min(left + added, max(MOST_EXCESS_SECONDS, 2 * limit))
+            each.noted_at = each.seen_at[priority] = now
+        excess = fmean(each.excess_seconds for each in pressures)
+        overloaded = full or excess >= limit or _is_crowded(pods)
+        for each in pressures:
+            if overloaded:
+                each.overloaded_until = now + excess
+            elif not queued and now > each.overloaded_until:
+                each.overloaded_until = -math.inf
 
-    def applies_to(self, priority: int, now: float) -> bool:
-        if now - self._overloaded_until >= LIFTED_AFTER_SECONDS:
-            return False
-        since = now - PRIORITY_MEMORY_SECONDS
-        return any(other > priority and at > since for other, at in self._seen_at.items())
+    def applies_to(self, priority: int, pods: Iterable[Endpoint], now: float) -> bool:
+        return _is_outranked(priority, self._seen_at, now) and any(
+            self._on(pod, priority, now) for pod in pods
+        )
 
     def prefill_allowance(self, priority: int, endpoint: Endpoint, now: float) -> float:
         """Seconds of prefill that the pod can take at this priority and still serve higher ones on time."""
-        if not endpoint.report.kv_capacity_tokens:
+        pressure = self._on(endpoint, priority, now)
+        if pressure is None or not endpoint.report.kv_capacity_tokens:
             return math.inf
         step = endpoint.speed.costs.step
-        width = 1 + max(0.0, now - self._overloaded_until) / WIDENING_SECONDS
-        backlog = saturation.prefill_seconds(endpoint)
-        pace = PACE_SHARE * _token_target(endpoint) * width
+        width = 1 + max(0.0, now - pressure.overloaded_until) / WIDENING_SECONDS
+        backlog, target = saturation.prefill_seconds(endpoint), _token_target(endpoint) * width
         if (
             backlog >= PREFILL_STEPS * step * width
-            or _step_seconds(endpoint) >= pace
+            or _step_seconds(endpoint) >= PACE_SHARE * target
             or saturation.memory_share(endpoint) >= MEMORY_SHARE * width
         ):
             return 0.0
         higher = (lease for lease in endpoint.ledger.leases if lease.demand.hints.priority > priority)
-        in_hand = min((_seconds_in_hand(lease, pace, now) for lease in higher), default=math.inf)
+        in_hand = min((_seconds_in_hand(lease, target, step, now) for lease in higher), default=math.inf)
         return math.inf if in_hand >= MOST_STALL_STEPS * step else max(0.0, in_hand - backlog)
 
+    def _on(self, endpoint: Endpoint, priority: int, now: float) -> _Pressure | None:
+        pressure = self._pressures.get(endpoint)
+        if pressure is None or now - pressure.overloaded_until >= LIFTED_AFTER_SECONDS:
+            return None
+        return pressure if _is_outranked(priority, pressure.seen_at, now) else None
 
-def _seconds_in_hand(lease: Lease, default_pace: float, now: float) -> float:
+
+def _is_outranked(priority: int, seen_at: dict[int, float], now: float) -> bool:
+    return any(other > priority and now - at < PRIORITY_MEMORY_SECONDS for other, at in seen_at.items())
+
+
+def _seconds_in_hand(lease: Lease, default_target: float, step: float, now: float) -> float:
     """How long a new prompt may stall this reply before it falls behind its pace."""
-    if not lease.generated_tokens:
-        return 0.0
-    pace = lease.demand.targets.tpot or default_pace
-    return pace * lease.generated_tokens / lease.sequences - (now - lease.decoding_since)
+    tokens = lease.generated_tokens / lease.sequences
+    spent = now - (lease.decoding_since if tokens else lease.started_at)
+    own = lease.demand.targets.tpot
+    target = max(own, LEAST_PACE_STEPS * step) if own else default_target
+    # One that hangs, or whose client has stopped reading, is past help and must not close its pod.
+    if spent > target * tokens + MOST_STALL_STEPS * step:
+        return math.inf
+    return (target if own else PACE_SHARE * target) * tokens - spent
 
 
 def _is_crowded(endpoints: Sequence[Endpoint]) -> bool:

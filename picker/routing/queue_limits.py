@@ -1,27 +1,13 @@
 """How much may wait in the picker, and for how long."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from picker.routing.fair_queue import FairQueue, Size, Ticket
 from picker.routing.room import Detector
 
-
-class Bound(NamedTuple):
-    max_requests: float = math.inf
-    max_bytes: float = math.inf
-
-
-@dataclass(frozen=True, slots=True)
-class BandLimits:
-    """For each priority on its own, within the whole queue's limits."""
-
-    listed: Mapping[int, Bound] = field(default_factory=dict)
-    default: Bound = field(default_factory=Bound)
-
-    def of(self, priority: int) -> Bound:
-        return self.listed.get(priority, self.default)
+UNBOUNDED = Size(math.inf, math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,4 +17,27 @@ class QueueLimits:
     timeout_seconds: float = 60.0
     empty_pool_seconds: float = 0.0
     has_room: Detector | None = None  # which a pod must pass as well as our own test
-    bands: BandLimits = field(default_factory=BandLimits)
+    # For each priority on its own, within the limits above.
+    bands: Mapping[int, Size] = field(default_factory=dict)
+    default_band: Size = UNBOUNDED
+
+    def surplus(self, queue: FairQueue, newest: Ticket) -> Iterator[Ticket]:
+        """Those that must go now that `newest` has been added. Remove each before taking the next."""
+        own = newest.hints.priority
+        whole, band = Size(self.max_requests, self.max_bytes), self.bands.get(own, self.default_band)
+        if newest.size_bytes > min(whole.size_bytes, band.size_bytes):
+            yield newest
+        # Lower priorities go last, or it could push them out only to be refused itself.
+        yield from _past(band, queue, lambda priority: priority == own, newest)
+        yield from _past(whole, queue, lambda priority: priority >= own, newest)
+        yield from _past(whole, queue, lambda priority: True, newest)
+
+
+def _past(limit: Size, queue: FairQueue, of: Callable[[int], bool], newest: Ticket) -> Iterator[Ticket]:
+    # After a reload has lowered the limits, the queue only stops growing: those in it keep their places.
+    size = queue.size(of)
+    most_requests = max(limit.requests, size.requests - 1)
+    most_bytes = max(limit.size_bytes, size.size_bytes - newest.size_bytes)
+    while newest in queue.waiters and (size.requests > most_requests or size.size_bytes > most_bytes):
+        yield queue.most_expendable(of, by_bytes=size.size_bytes > most_bytes)
+        size = queue.size(of)

@@ -1,80 +1,76 @@
-"""Which of a request's endpoints can take more now."""
+"""Where a request could run, and which of those pods can take it now."""
 
 import math
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
-from picker.latency.costs import attention_of
 from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 from picker.routing import eligibility, roles, saturation
-from picker.routing.cached import cached_tokens_on
 from picker.routing.headroom import Headroom
-from picker.routing.policy import Permit
+from picker.routing.router import Router
 
 # A config's saturation detector: whether a pod has room.
 Detector = Callable[[Endpoint], bool]
 
 
+class Options(NamedTuple):
+    """A request's endpoints, whatever their load."""
+
+    eligible: list[Endpoint]
+    decoders: list[Endpoint]  # that the config's filters permit
+    prefillers: list[Endpoint]
+
+    def narrowed_to(self, pods: Collection[Endpoint]) -> list[Endpoint]:
+        """One that is in neither list stays, as a config's own prefill profile may want it."""
+        closed = {*self.decoders, *self.prefillers}.difference(pods)
+        return [each for each in self.eligible if each not in closed]
+
+
+def options_of(demand: Demand, subset: Collection[str] | None, router: Router, now: float) -> Options:
+    """Raises RejectedError if no endpoint is eligible."""
+    eligible = router.eligible(demand, subset)
+    decoders = roles.decoders(eligible)
+    splits = len(decoders) < len(eligible) and (router.policy.by_role or router.policy.split)
+    for permit in router.policy.permits:
+        decoders = [each for each in decoders if permit(demand, each)]
+    return Options(eligible, decoders, eligibility.working(roles.prefillers(eligible), now) if splits else [])
+
+
 class Room:
-    """At one moment, for one request and for any other of its lane."""
+    """The pool at one moment."""
 
     def __init__(
-        self,
-        demand: Demand,
-        endpoints: list[Endpoint],
-        permits: Iterable[Permit],
-        detector: Detector | None,
-        headroom: Headroom,
-        now: float,
+        self, detector: Detector | None, headroom: Headroom, held: Mapping[Endpoint, int], now: float
     ) -> None:
-        self.endpoints = endpoints
-        self.permitted = roles.decoders(endpoints)
-        for permit in permits:
-            self.permitted = [each for each in self.permitted if permit(demand, each)]
-        self._priority, self._detector, self._now = demand.hints.priority, detector, now
-        self._headroom = headroom if headroom.applies_to(self._priority, now) else None
+        """`held` has the pods that a queued request waits for, with that request's priority."""
+        self._detector, self._headroom, self._held, self._now = detector, headroom, held, now
+
+    def is_free(self, options: Options, priority: int) -> bool:
+        """Whether the policy may choose as if there were no queue."""
+        pods = (*options.decoders, *options.prefillers)
+        if self._headroom.applies_to(priority, pods, self._now):
+            return False
+        if self._held and any(self._is_held(each, priority) for each in pods):
+            return False
+        return not (self.is_full(options.decoders) or self.is_full(options.prefillers))
+
+    def is_full(self, pods: list[Endpoint]) -> bool:
+        """Not if there are none: routing then says why."""
+        return bool(pods) and not any(map(self._has_room, eligibility.healthy(pods, self._now)))
+
+    def allowances(self, pods: list[Endpoint], priority: int) -> dict[Endpoint, float]:
+        """Those that can take more, with the seconds of prefill that each may be given."""
         # A dead pod holds no load, and must not pass for room.
-        self._takers = eligibility.healthy(self.permitted, now)
+        unheld = (each for each in eligibility.healthy(pods, self._now) if not self._is_held(each, priority))
+        return {
+            each: seconds
+            for each in filter(self._has_room, unheld)
+            if (seconds := self._headroom.prefill_allowance(priority, each, self._now)) > 0
+        }
 
-    @property
-    def is_rationed(self) -> bool:
-        return self._headroom is not None
+    def _is_held(self, endpoint: Endpoint, priority: int) -> bool:
+        return self._held.get(endpoint, -math.inf) >= priority
 
-    def is_full_for(self, demand: Demand) -> bool:
-        """Not if no pod could ever take it: routing then says why."""
-        if self._headroom:
-            return bool(self._takers) and not self.pods_for(demand)
-        return bool(self._takers) and not any(has_room(each, self._detector) for each in self._takers)
-
-    def pods_for(self, demand: Demand, among: Iterable[Endpoint] | None = None) -> list[Endpoint]:
-        """`among` are some of `open_pods`."""
-        return [
-            each
-            for each in (self.open_pods if among is None else among)
-            if self.open_pods[each] == math.inf or _prefill_seconds(demand, each) < self.open_pods[each]
-        ]
-
-    @cached_property
-    def open_pods(self) -> dict[Endpoint, float]:
-        """With the seconds of prefill that each may be given."""
-        pods = [each for each in self._takers if has_room(each, self._detector)]
-        if self._headroom is None:
-            return dict.fromkeys(pods, math.inf)
-        seconds = {each: self._headroom.prefill_allowance(self._priority, each, self._now) for each in pods}
-        return {each: allowance for each, allowance in seconds.items() if allowance}
-
-    def narrowed_to(self, pods: list[Endpoint]) -> list[Endpoint]:
-        """Endpoints that it cannot decode on stay, as one of them may run its prompt."""
-        closed = set(self.permitted).difference(pods)
-        return [each for each in self.endpoints if each not in closed]
-
-
-def has_room(endpoint: Endpoint, detector: Detector | None) -> bool:
-    return saturation.has_room(endpoint) and (detector is None or detector(endpoint))
-
-
-def _prefill_seconds(demand: Demand, endpoint: Endpoint) -> float:
-    uncached = demand.prompt_tokens - cached_tokens_on(endpoint, demand)
-    attention = attention_of(demand.prompt_tokens, uncached, demand.prompts)
-    return endpoint.speed.costs.prefill_seconds(uncached, attention)
+    def _has_room(self, endpoint: Endpoint) -> bool:
+        return saturation.has_room(endpoint) and (self._detector is None or self._detector(endpoint))

@@ -13,8 +13,8 @@ from picker.pool.pool import Pool
 from picker.routing import eligibility
 from picker.routing.catalog import Catalog
 from picker.routing.dispatch import Dispatch, Outcome
-from picker.routing.policy import Policy
-from picker.routing.split import place
+from picker.routing.policy import Candidate, Policy
+from picker.routing.split import place, would_split
 
 SWEEP_INTERVAL_SECONDS = 0.1
 LESSONS_PER_SWEEP = 20  # requests to learn sizes and speeds from; more would teach nothing new
@@ -73,6 +73,9 @@ class Router:
                 raise eligibility.unknown_model(demand.model)
             endpoints = serving or endpoints
         return endpoints
+
+    def would_split(self, demand: Demand, decoder: Endpoint, cached_tokens: int) -> bool:
+        return would_split(self.policy, demand, Candidate(decoder, cached_tokens), self._split_min_tokens)
 
     def book(self, demand: Demand, endpoints: list[Endpoint]) -> Dispatch:
         """Raises RejectedError if the policy takes none of them. Otherwise the caller must `finish` it."""

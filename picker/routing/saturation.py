@@ -1,14 +1,14 @@
 """Whether a pod can take more. It reads the ledger, so each booking counts before the next is judged."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from picker.load.ledger import Lease
 from picker.pool.endpoint import Endpoint
 
 MAX_PREFILL_SECONDS = 2.0
 MAX_WAITING = 8
-UNSIZED_PACE_SECONDS = 0.5  # long enough for a scrape to show what the last releases did
+UNSIZED_PACE_SECONDS = 0.5
 
 
 def has_room(endpoint: Endpoint) -> bool:
@@ -16,11 +16,16 @@ def has_room(endpoint: Endpoint) -> bool:
 
 
 def takes_backlog(endpoint: Endpoint, now: float) -> bool:
-    """A new or silent pod never looks full, so it is given the queue a few requests at a time."""
+    """A new or silent pod never looks full, so it is given the queue a few at a time, then ever more."""
     if endpoint.report.kv_capacity_tokens:
         return True
-    newest = islice(reversed(endpoint.ledger.leases), MAX_WAITING)
-    return sum(now - lease.started_at < UNSIZED_PACE_SECONDS for lease in newest) < MAX_WAITING
+    since = now - UNSIZED_PACE_SECONDS
+    if endpoint.report.waiting is not None:  # then a scrape tells as soon as it has had enough
+        since = max(since, endpoint.reported_at)
+    fresh = sum(
+        1 for _ in takewhile(lambda lease: lease.started_at > since, reversed(endpoint.ledger.leases))
+    )
+    return fresh < MAX_WAITING + (endpoint.ledger.requests - fresh) // 2
 
 
 def pool_saturation(endpoints: Sequence[Endpoint]) -> float:

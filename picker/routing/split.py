@@ -35,7 +35,7 @@ def place(
         raise RejectedError(503, "no_endpoints", cause)
     candidates = _candidates(demand, eligibility.healthy(decoders, demand.at))
     prefillers = (
-        _working(roles.prefillers(endpoints), demand.at)
+        eligibility.working(roles.prefillers(endpoints), demand.at)
         if may_split and len(decoders) < len(endpoints)
         else []
     )
@@ -55,6 +55,15 @@ def place(
     return Placement(ranking, _soonest(demand, _candidates(demand, prefillers), random))
 
 
+def would_split(policy: Policy, demand: Demand, decoder: Candidate, min_tokens: int) -> bool:
+    """If it were decoded there, and a prefill pod were ready."""
+    if not (min_tokens > 0 and _can_be_handed_off(demand)):
+        return False
+    if policy.split:
+        return policy.split.decider(demand, decoder)
+    return policy.by_role and demand.prompt_tokens - decoder.cached_tokens >= min_tokens
+
+
 def _as_configured(
     policy: Policy,
     split: Split,
@@ -65,7 +74,7 @@ def _as_configured(
     may_split: bool,
 ) -> Placement:
     """The profiles' own filters choose among all pods, but a healthy prefill pod excuses no decode pod."""
-    working = _working(endpoints, demand.at)
+    working = eligibility.working(endpoints, demand.at)
     offered = dict.fromkeys([*eligibility.healthy(roles.decoders(endpoints), demand.at), *working])
     candidates = _candidates(demand, list(offered) or endpoints)
     ranking = policy.rank(demand, candidates, random)
@@ -88,11 +97,6 @@ def _can_be_handed_off(demand: Demand) -> bool:
 
 def _candidates(demand: Demand, endpoints: list[Endpoint]) -> list[Candidate]:
     return [Candidate(endpoint, cached_tokens_on(endpoint, demand)) for endpoint in endpoints]
-
-
-def _working(endpoints: list[Endpoint], now: float) -> list[Endpoint]:
-    """An ejected prefill pod gets only probes, even if it is the last: the decode pod can do its work."""
-    return [each for each in endpoints if each.reachable and each.health.admits(now)]
 
 
 def _soonest(demand: Demand, candidates: Sequence[Candidate], random: Random) -> Endpoint:

@@ -20,6 +20,7 @@ from picker.status.explanation import Priced, explain
 from picker.status.record import Finished, Unrouted
 
 EXPLAINED_PER_SECOND = 20  # pricing every candidate again costs more than the pick did
+UNROUTED_LISTED_PER_SECOND = 2  # a storm of refusals must not crowd out the picks
 MAX_EXPLAINED = 500
 MAX_REMEMBERED = 5000
 MAX_CLIENT_TEXT = 128
@@ -65,6 +66,19 @@ class Decision:
     result: Result | None = None
 
 
+@dataclass(slots=True)
+class _PerSecond:
+    limit: int
+    second: int = 0
+    used: int = 0
+
+    def allows(self, now: float) -> bool:
+        if int(now) > self.second:
+            self.second, self.used = int(now), 0
+        self.used += 1
+        return self.used <= self.limit
+
+
 class DecisionLog:
     def __init__(self, slo: SloRouting | None) -> None:
         self.recent: deque[Decision] = deque(maxlen=MAX_REMEMBERED)
@@ -77,7 +91,10 @@ class DecisionLog:
         self._kept: Sequence[Candidate] = ()
         self._ranking: Demand | None = None
         self._just_ended: Decision | None = None
-        self._second, self._explained_this_second = 0, 0
+        self._explaining, self._listing = (
+            _PerSecond(EXPLAINED_PER_SECOND),
+            _PerSecond(UNROUTED_LISTED_PER_SECOND),
+        )
 
     def around(self, policy: Policy) -> Policy:
         """It observes first, so that it finds the other observers as the scorers did."""
@@ -96,7 +113,7 @@ class DecisionLog:
         decision.prompt_tokens = demand.prompt_tokens
         decision.expected_cached_tokens = candidate.cached_tokens
         decision.offered, decision.default_policy = len(self._offered), self._default_policy
-        if self._may_explain(demand.at):
+        if self._explaining.allows(demand.at):
             kept = {each.endpoint for each in self._kept}
             decision.candidates = explain(demand, self._offered, kept, candidate.endpoint)
             decision.predicted = self._predict(demand, candidate)
@@ -138,7 +155,7 @@ class DecisionLog:
         decision.result = (
             Result(REFUSED, error.status, error.code) if error else Result(Outcome.ABORTED, None)
         )
-        if self._may_explain(request.at):
+        if self._listing.allows(request.at):
             self.explained.append(decision)
         return decision
 
@@ -167,12 +184,6 @@ class DecisionLog:
     def _note_kept(self, demand: Demand, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
         self._ranking, self._kept = demand, candidates
         return candidates
-
-    def _may_explain(self, now: float) -> bool:
-        if int(now) > self._second:
-            self._second, self._explained_this_second = int(now), 0
-        self._explained_this_second += 1
-        return self._explained_this_second <= EXPLAINED_PER_SECOND
 
     def _predict(self, demand: Demand, candidate: Candidate) -> dict[Measure, Predicted]:
         if self._slo is None or not self._slo.predictor.models:

@@ -11,7 +11,7 @@ from picker.errors import RejectedError
 from picker.routing import roles
 from picker.routing.admission import Admission
 from picker.routing.backlog import booked_seconds
-from picker.routing.fair_queue import Decision, Ticket
+from picker.routing.fair_queue import Ticket, Verdict
 from picker.routing.saturation import pool_saturation
 
 MAX_PRIORITY_LABELS = 32
@@ -42,10 +42,10 @@ class QueueMetrics(Collector):
         )
         self._histograms(0, "dispatched")
 
-    def waited(self, ticket: Ticket, seconds: float, decision: Decision | None) -> None:
-        outcome = "cancelled" if decision is None else "dispatched"
-        if isinstance(decision, RejectedError):
-            outcome = decision.code
+    def waited(self, ticket: Ticket, seconds: float, verdict: Verdict | None) -> None:
+        outcome = "cancelled" if verdict is None else "dispatched"
+        if isinstance(verdict, RejectedError):
+            outcome = verdict.code
         for histogram in self._histograms(ticket.hints.priority, outcome):
             histogram.observe(seconds)
 
@@ -56,10 +56,14 @@ class QueueMetrics(Collector):
         pool, queue = self._admission.router.pool, self._admission.queue
         tokens = sum(flow.tokens for flow in queue.flows)
         yield GaugeMetricFamily("tokenway_queued_tokens", "Prompt and expected output tokens.", tokens)
-        backlog = sum(ticket.work_seconds for ticket in queue.tickets) + sum(map(booked_seconds, pool.ready))
+        backlog = sum(each.work_seconds for each in queue.waiters.values()) + sum(
+            map(booked_seconds, pool.ready)
+        )
         text = "Work that is queued or in flight, in seconds of one pod's time."
         yield GaugeMetricFamily("tokenway_backlog_seconds", text, backlog)
         saturation, text = pool_saturation(roles.decoders(pool.ready)), "1 or more when the pool is full."
+        if prefillers := roles.prefillers(pool.ready):
+            saturation = max(saturation, pool_saturation(prefillers))
         yield GaugeMetricFamily("tokenway_pool_saturation", text, saturation)
         upstream = GaugeMetricFamily(f"{_UPSTREAM}pool_saturation", text, labels=["inference_pool"])
         upstream.add_metric([self._pool_name], saturation)
@@ -68,7 +72,7 @@ class QueueMetrics(Collector):
     def _by_priority(self) -> Iterator[Metric]:
         requests, sizes = Counter[str](), Counter[str]()
         for flow in self._admission.queue.flows:
-            requests[self._label(flow.priority)] += len(flow.tickets)
+            requests[self._label(flow.priority)] += len(flow.waiters)
             sizes[self._label(flow.priority)] += flow.size_bytes
         labels = ["priority", "inference_pool"]
         own = GaugeMetricFamily("tokenway_queued_requests", "Requests that wait.", labels=["priority"])

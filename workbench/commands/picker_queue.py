@@ -50,10 +50,10 @@ def queue_settings(flags: dict[str, Any]) -> QueueSettings:
         raise click.UsageError("--max-buffered-size must be at least twice --queue-max-size")
     keys = KeyTenants(flags["api_key_tenants"]) if flags["api_key_tenants"] else None
     limits = {name: flags[flag] for name, flag in _LIMIT_FLAGS.items() if flags[flag] is not None}
-    return QueueSettings(limits, Identities(dict(map(_objective, flags["objective"])), keys))
+    return QueueSettings(limits, Identities(dict(map(parse_objective, flags["objective"])), keys))
 
 
-def _objective(text: str) -> tuple[str, int]:
+def parse_objective(text: str) -> tuple[str, int]:
     if (match := re.fullmatch(r"([^=\s]+)=([+-]?[0-9]{1,10})", text.strip())) is None:
         raise click.UsageError(f"--objective must be NAME=PRIORITY, such as chat=10, not {text!r}")
     return match[1], int(match[2])

@@ -19,6 +19,7 @@ from picker.pool.address import format_address
 from picker.routing.policies import DEFAULT_POLICY, POLICIES
 from picker.routing.roles import ROLE_LABEL
 from workbench import ports, stack
+from workbench.commands.picker_queue import parse_objective
 from workbench.logs import LEVELS
 from workbench.options import PORT, host_option, option, switch
 from workbench.processes import LaunchError, Processes, allow_many_connections, claim_port, free_port
@@ -73,7 +74,7 @@ def command(
         )
     flags = stack.child_flags(log_level)
     picker_flags = [*flags, "--policy", policy, "--secure-serving=true"]
-    picker_flags += [f"--objective={each}" for each in objectives]
+    picker_flags += [f"--objective={name}={priority}" for name, priority in map(parse_objective, objectives)]
     if split_min_tokens is not None:
         picker_flags += ["--split-min-tokens", str(split_min_tokens)]
     if record:

@@ -124,17 +124,17 @@ class Replay:
         if self._admission is not None and router is self.router:
             self._undecided += 1
             decided = partial(self._decided, request)
-            self._admission.submit(payload, None, self.now, hints, size_bytes=len(text), on_decision=decided)
+            self._admission.submit(payload, None, self.now, hints, size_bytes=len(text), on_verdict=decided)
         else:
             self._send(router, request, router.route(payload, None, self.now, hints))
 
-    def _decided(self, request: TraceRequest, decision: Dispatch | RejectedError) -> None:
+    def _decided(self, request: TraceRequest, verdict: Dispatch | RejectedError) -> None:
         self._undecided -= 1
         self.waits += self.now > request.at
-        if isinstance(decision, RejectedError):
+        if isinstance(verdict, RejectedError):
             self.record(request, Result(request.prompt_tokens))
         else:
-            self._send(self.router, request, decision)
+            self._send(self.router, request, verdict)
 
     def _send(self, router: Router, request: TraceRequest, dispatch: Dispatch) -> None:
         index = _index_of(dispatch.endpoint.address)

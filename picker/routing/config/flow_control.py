@@ -7,8 +7,8 @@ from typing import Any
 from picker.routing.config.document import quote
 from picker.routing.config.fields import Fields
 from picker.routing.config.plugin import Saturation
+from picker.routing.fair_queue import Size
 from picker.routing.policy import Candidate
-from picker.routing.queue_limits import BandLimits, Bound
 
 FIXED_ORDER = "the queue always goes by priority, then by tenants' share of tokens, then by deadline"
 
@@ -27,15 +27,15 @@ def read_queue_limits(root: Fields, flow: Fields, saturation: Saturation) -> dic
         "empty_pool_seconds": _seconds(flow, "noEndpointRequestTTL"),
     }
     if flow.has("priorityBands") or flow.has("defaultPriorityBand"):
-        limits["bands"] = _bands(flow)
+        limits["bands"], limits["default_band"] = _bands(flow)
     # Without the gate, upstream's detector only sheds.
     if any(gate.lower() in ("flowcontrol", "flowcontrol=true") for gate in root.texts("featureGates")):
         limits["has_room"] = lambda endpoint: saturation([Candidate(endpoint, 0)]) < 1
     return {name: value for name, value in limits.items() if value}
 
 
-def _bands(flow: Fields) -> BandLimits:
-    listed: dict[int, Bound] = {}
+def _bands(flow: Fields) -> tuple[dict[int, Size], Size]:
+    listed: dict[int, Size] = {}
     for band in flow.sections("priorityBands"):
         band.required("priority")
         if (priority := band.whole("priority", 0, least=-(2**31))) in listed:
@@ -43,12 +43,12 @@ def _bands(flow: Fields) -> BandLimits:
         listed[priority] = _bound(band)
     default = flow.section("defaultPriorityBand")
     default.ignore("priority", because="this band stands for every priority that is not listed")
-    return BandLimits(listed, _bound(default))
+    return listed, _bound(default)
 
 
-def _bound(band: Fields) -> Bound:
+def _bound(band: Fields) -> Size:
     band.ignore("fairnessPolicyRef", "orderingPolicyRef", because=FIXED_ORDER)
-    return Bound(_quantity(band, "maxRequests") or math.inf, _quantity(band, "maxBytes") or math.inf)
+    return Size(_quantity(band, "maxRequests") or math.inf, _quantity(band, "maxBytes") or math.inf)
 
 
 def _quantity(flow: Fields, key: str) -> int | None:

@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -9,11 +10,12 @@ from picker.errors import RejectedError
 from picker.load.demand import Hints, Targets
 from picker.pool.report import ServedModels
 from picker.pool.spec import EndpointSpec
-from picker.routing.admission import OVERTAKING_SECONDS, Admission
+from picker.routing.admission import Admission
 from picker.routing.config.loader import load_config
 from picker.routing.dispatch import Outcome
+from picker.routing.matching import OVERTAKING_SECONDS
 from picker.routing.queue_limits import QueueLimits
-from tests.picker.fixtures import address, new_router, tokens
+from tests.picker.fixtures import address, new_router, scrape, tokens
 
 
 class Desk:
@@ -27,17 +29,17 @@ class Desk:
         self.running, self.served, self.refused, self.now = [], [], {}, 0.0
 
     def submit(self, name, size=10, model=None, first=0, **hints):
-        def decided(decision):
+        def decided(verdict):
             assert name not in self.served and name not in self.refused
-            if isinstance(decision, RejectedError):
-                self.refused[name] = decision.code
+            if isinstance(verdict, RejectedError):
+                self.refused[name] = verdict.code
             else:
                 self.served.append(name)
-                self.running.append(decision)
+                self.running.append(verdict)
 
         payload = tokens(size, first, model=model, max_output_tokens=1)
         return self.admission.submit(
-            payload, None, self.now, Hints(**hints), size_bytes=size, on_decision=decided
+            payload, None, self.now, Hints(**hints), size_bytes=size, on_verdict=decided
         )
 
     def finish(self, count=1):
@@ -68,7 +70,7 @@ def test_a_pod_that_has_not_said_its_size_gets_the_backlog_a_little_at_a_time():
     desk.wait(1)
     assert len(desk.served) == 8
     desk.wait(1)
-    assert len(desk.served) == 16
+    assert len(desk.served) == 20
 
 
 def test_a_released_request_is_routed_by_what_is_left_of_its_target():
@@ -162,15 +164,15 @@ def test_every_request_is_decided_once_within_the_bounds(steps):
         elif action == "wait":
             desk.wait(number)
         elif tickets:
-            if tickets[number % len(tickets)] in queue.tickets:
+            if tickets[number % len(tickets)] in queue.waiters:
                 cancelled.add(number % len(tickets))
             desk.admission.cancel(tickets[number % len(tickets)])
-        assert len(queue.tickets) <= 4 and queue.size_bytes <= 100
-        assert not queue.tickets or all(pod.ledger.requests for pod in desk.router.pool.ready)
-        assert all(desk.now - each.arrived_at < 60 and each.hints.priority >= 0 for each in queue.tickets)
+        assert len(queue.waiters) <= 4 and queue.size().size_bytes <= 100
+        assert not queue.waiters or all(pod.ledger.requests for pod in desk.router.pool.ready)
+        assert all(desk.now - each.arrived_at < 60 and each.hints.priority >= 0 for each in queue.waiters)
     desk.admission.close(desk.now)
     assert sorted([*desk.served, *desk.refused, *cancelled]) == list(range(len(tickets)))
-    assert not (queue.lanes or queue.flows or queue.size_bytes)
+    assert not (queue.lanes or queue.flows or any(queue.size()))
 
 
 LABEL_FILTER = b"""
@@ -220,6 +222,98 @@ def test_a_request_that_is_cached_on_the_free_pod_may_overtake_a_little(gap_seco
     desk.submit("warm", 5100, first=1)
     desk.finish()
     assert desk.served[2:] == [goes_first]
+
+
+def sized_desk(*labels, **limits):
+    """Pods that are judged by their tokens, as real ones are."""
+    desk = Desk(0)
+    desk.admission.limits = QueueLimits(**limits)
+    join(desk, *labels)
+    return desk
+
+
+def join(desk, *labels):
+    desk.router.pool.update(
+        [EndpointSpec(address(at), labels=each) for at, each in enumerate(labels)], desk.now
+    )
+    for pod in desk.router.pool.ready:
+        scrape(pod, desk.now, kv_capacity_tokens=400_000)
+
+
+PREFILL = {"llm-d.ai/role": "prefill"}
+
+
+def test_arrivals_do_not_use_up_the_pace_of_a_pod_that_has_not_said_its_size():
+    desk = Desk()
+    desk.admission.limits = QueueLimits(has_room=lambda pod: desk.now > 0)
+    for number in range(30):
+        desk.submit((0, number), priority=5)
+    for number in range(200):
+        desk.wait(0.05)
+        desk.submit((1, number))
+    assert desk.served == sorted(desk.served) and len(desk.served) == 230
+
+
+def test_long_prompts_wait_for_a_prefill_pod_in_order_while_short_ones_go_on():
+    desk = sized_desk(PREFILL, {}, {})
+    for number in range(20):
+        desk.submit(number, 8000, first=number)
+    started = len(desk.served)
+    assert started < 10 and all(each.prefiller for each in desk.running)
+    desk.submit("short", 100)
+    desk.submit("urgent", 8000, first=99, priority=1)
+    desk.finish()
+    assert desk.served[started:] == ["short", "urgent"] and desk.running[-1].prefiller
+
+
+def test_under_headroom_nothing_lower_overtakes_a_long_prompt_and_other_models_are_left_alone():
+    desk = sized_desk({}, {})
+    for pod, model in zip(desk.router.pool.ready, "ab", strict=True):
+        pod.models = ServedModels(frozenset(model))
+    desk.submit("other", 4000, "b")
+    desk.submit("first", 60_000, "a", priority=10)
+    desk.submit("long", 8000, "a", first=1, priority=5)
+    desk.running[1].hear(5, desk.now)
+    desk.submit("low", 10, "a")
+    desk.submit("sheddable", 10, "a", priority=-1)
+    desk.submit("other sheddable", 10, "b", priority=-1)
+    assert (desk.served, desk.refused) == (["other", "first", "other sheddable"], {"sheddable": "saturated"})
+    desk.finish(2)
+    assert desk.served[3] == "long"
+
+
+def test_a_prefill_pod_alone_is_an_empty_pool_and_its_limit_runs_from_when_it_emptied():
+    desk = sized_desk({}, empty_pool_seconds=30)
+    desk.submit("running", 60_000)
+    desk.submit("waiting")
+    desk.wait(35)
+    join(desk, PREFILL)
+    desk.wait(1)
+    desk.wait(29)
+    assert not desk.refused
+    desk.wait(1)
+    assert desk.refused == {"waiting": "no_endpoints"}
+
+
+def test_after_a_scale_from_zero_each_request_waits_only_for_its_own_pods():
+    desk = sized_desk(empty_pool_seconds=300)
+    desk.router.policy = load_config(LABEL_FILTER).new_policy(None)
+    for number in range(40):
+        desk.submit(number, 30_000, first=number, headers={"zone": "a"})
+    desk.submit("b", headers={"zone": "b"})
+    join(desk, {"zone": "a"}, {"zone": "b"})
+    for _ in range(3):
+        desk.wait(0.1)
+    assert desk.served == [0, 1, "b"]
+
+
+def test_a_request_that_cannot_fit_pushes_nobody_out_and_nor_does_a_lowered_limit():
+    desk = Desk(max_bytes=100)
+    for name, size, priority in (("running", 1, 0), ("low", 50, 0), ("high", 40, 1), ("large", 70, 1)):
+        desk.submit(name, size, priority=priority)
+    desk.admission.limits = replace(desk.admission.limits, max_requests=1)
+    desk.submit("late", 1)
+    assert list(desk.refused) == ["large", "late"]
 
 
 def test_a_band_bounds_its_own_priority_only():

@@ -92,3 +92,13 @@ def test_the_latency_metrics_include_the_time_in_the_queue():
         for name in ("time_to_first_token", "request_duration", "time_per_output_token")
     ]
     assert sums == [8.25, 8.5, 0.025]
+
+
+async def test_a_storm_of_refusals_does_not_crowd_out_the_picks_but_each_can_be_found():
+    watched = Watched()
+    for number in range(100):
+        watched.refuse(f"shed-{number}.", 429, "saturated")
+    watched.finish(watched.route(tokens(100)))
+    picked, *refused = (await watched.status())["decisions"]
+    assert picked["candidates"] and len(refused) == 2
+    assert len((await watched.status("shed-50."))["decisions"]) == 1

@@ -1,0 +1,40 @@
+"""Where a request's prompt is cached. It is looked up once, so that a long queue is cheap to search."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from picker.latency.costs import Costs, attention_of
+from picker.load.demand import Demand
+from picker.pool.endpoint import Endpoint
+from picker.routing.cached import cached_tokens_on
+
+NEGLIGIBLE_TOKENS = 256
+
+
+class Warmth(NamedTuple):
+    cached_tokens: int  # on the best pod
+    pods: frozenset[Endpoint]  # that are nearly as good as the best; empty if all are
+    warm_seconds: float  # of prefill
+    cold_seconds: float
+
+    def warm_among(self, allowances: Mapping[Endpoint, float]) -> list[Endpoint]:
+        return [each for each in self.pods or allowances if self.warm_seconds < allowances.get(each, 0)]
+
+    def any_among(self, allowances: Mapping[Endpoint, float]) -> list[Endpoint]:
+        warm = set(self.warm_among(allowances))
+        return [each for each, seconds in allowances.items() if each in warm or self.cold_seconds < seconds]
+
+
+def warmth_of(demand: Demand, pods: Sequence[Endpoint]) -> Warmth:
+    tokens, costs = demand.prompt_tokens, pods[0].speed.pool_costs if pods else Costs()
+    uncached = {each: tokens - cached_tokens_on(each, demand) for each in pods}
+    least = min(uncached.values(), default=tokens)
+    warm = frozenset(each for each in pods if uncached[each] <= 2 * least + NEGLIGIBLE_TOKENS)
+
+    def seconds(count: int) -> float:
+        return costs.prefill_seconds(count, attention_of(tokens, count, max(1, demand.prompts)))
+
+    most = max(uncached.values(), default=tokens)
+    return Warmth(
+        tokens - least, warm if len(warm) < len(pods) else frozenset(), seconds(least), seconds(most)
+    )
