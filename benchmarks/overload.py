@@ -31,7 +31,7 @@ from workbench.workloads.traces import load_workload
 
 PODS = 8
 HIGH_PRIORITY_SHARE = 0.25
-LIGHT_LOAD = 0.7  # of capacity
+LIGHT_LOAD, HEAVY_LOAD = 0.7, 0.9  # of capacity
 FLOOD_PODS, FLOOD_SECONDS = 4, 90
 
 
@@ -120,19 +120,19 @@ def _simulated_shares(workload: Workload, seeds: range) -> list[float]:
     logging.disable(logging.WARNING)
     rows = []
     for seed in seeds:
-        doubled, light = workload.at_load(2, seed), workload.at_load(LIGHT_LOAD, seed)
-        (queued, _), (unqueued, _) = (simulate(doubled, seed, queue=queue) for queue in (True, False))
-        at_ease, waited = simulate(light, seed, queue=True)
-        (high, low), without = (
-            queued.on_target_share_by_priority.values(),
-            unqueued.on_target_share_by_priority,
-        )
-        rows.append((high, without[1], low, without[0], waited, at_ease.on_target_share_by_priority[0]))
+        doubled, row = workload.at_load(2, seed), []
+        for queue in (True, False):
+            row += simulate(doubled, seed, queue=queue)[0].on_target_share_by_priority.values()
+        for load in (LIGHT_LOAD, HEAVY_LOAD):
+            summary, waited = simulate(workload.at_load(load, seed), seed, queue=True)
+            row += (waited, summary.on_target_share_by_priority[0])
+        rows.append(row)
     return [fmean(column) for column in zip(*rows, strict=True)]
 
 
 def _print_simulated(workloads: dict[str, Workload], seeds: range, jobs: int) -> None:
-    _print_row("Workload", "2x: high", "no queue", "2x: low", "no queue", f"{LIGHT_LOAD}x: waited", "low")
+    below_capacity = (f"{load}x: {what}" for load in (LIGHT_LOAD, HEAVY_LOAD) for what in ("waited", "low"))
+    _print_row("Workload", "2x: high", "2x: low", "no queue: high", "no queue: low", *below_capacity)
     with ProcessPoolExecutor(jobs) as pool:
         rows = pool.map(partial(_simulated_shares, seeds=seeds), workloads.values())
         for name, shares in zip(workloads, rows, strict=True):

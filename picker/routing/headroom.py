@@ -28,6 +28,8 @@ CROWDED_SHARE = 0.65
 # What lower priorities may fill.
 PREFILL_STEPS = 15.0
 MEMORY_SHARE = 0.7
+RESERVED_SHARE = 0.4  # of the pods, which a long prompt must leave with no prefill
+LONG_PROMPT_STEPS = 80.0
 PACE_SHARE = 0.48  # of the target for a token; the rest is for the prompts that will stall it
 LEAST_PACE_STEPS = 2.0  # whatever a client asks for
 MOST_STALL_STEPS = 300.0  # a longer prompt counts as this, or it would never get a pod
@@ -88,6 +90,14 @@ class Headroom:
         return _is_outranked(priority, self._seen_at, now) and any(
             self._on(pod, priority, now) for pod in pods
         )
+
+    def longest_prefill(self, priority: int, pods: Sequence[Endpoint], now: float) -> float:
+        """Seconds. If long prompts took every pod, those of a higher priority would stall each other."""
+        if not self.applies_to(priority, pods, now):
+            return math.inf
+        step = pods[0].speed.pool_costs.step
+        free = sum(saturation.prefill_seconds(each) < PREFILL_STEPS * step for each in pods)
+        return math.inf if free > int(RESERVED_SHARE * len(pods)) else LONG_PROMPT_STEPS * step
 
     def prefill_allowance(self, priority: int, endpoint: Endpoint, now: float) -> float:
         """Seconds of prefill that the pod can take at this priority and still serve higher ones on time."""

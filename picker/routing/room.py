@@ -62,9 +62,11 @@ class Room:
     def allowances(self, pods: list[Endpoint], priority: int) -> dict[Endpoint, float]:
         """Those that can take more, with the seconds of prefill that each may be given."""
         # A dead pod holds no load, and must not pass for room.
-        unheld = (each for each in eligibility.healthy(pods, self._now) if not self._is_held(each, priority))
+        healthy = eligibility.healthy(pods, self._now)
+        unheld = (each for each in healthy if not self._is_held(each, priority))
+        longest = self._headroom.longest_prefill(priority, healthy, self._now)
         return {
-            each: seconds
+            each: min(seconds, longest)
             for each in filter(self._has_room, unheld)
             if (seconds := self._headroom.prefill_allowance(priority, each, self._now)) > 0
         }

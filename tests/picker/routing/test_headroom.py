@@ -64,3 +64,13 @@ def test_a_reply_that_is_past_help_does_not_close_its_pod():
     router.route(tokens(10), None, 9, Hints(Targets(tpot=0.001), HIGH)).hear(100, 9)
     now = offer(headroom, [pod], 2, 0, 10)
     assert 0 < headroom.prefill_allowance(LOW, pod, now) < math.inf
+
+
+def test_long_prompts_leave_some_pods_to_higher_priorities():
+    router, headroom, longest = new_router(5, "round-robin"), Headroom(), []
+    now = offer(headroom, router.pool.ready, 2, 0, 10)
+    for number in range(4):
+        longest.append(headroom.longest_prefill(LOW, router.pool.ready, now))
+        router.route(tokens(30_000, number), None, now)
+    assert longest == [math.inf] * 3 + [pytest.approx(80 * Costs().step)]
+    assert headroom.longest_prefill(HIGH, router.pool.ready, now) == math.inf
