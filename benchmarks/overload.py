@@ -120,7 +120,8 @@ def _simulated_shares(workload: Workload, seeds: range) -> list[float]:
     logging.disable(logging.WARNING)
     rows = []
     for seed in seeds:
-        doubled, row = workload.at_load(2, seed), []
+        doubled = workload.at_load(2, seed)
+        row: list[float] = []
         for queue in (True, False):
             row += simulate(doubled, seed, queue=queue)[0].on_target_share_by_priority.values()
         for load in (LIGHT_LOAD, HEAVY_LOAD):

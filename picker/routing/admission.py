@@ -11,19 +11,18 @@ from picker.faults import report_fault
 from picker.load.demand import Demand, Hints
 from picker.payloads.request import Api, RequestPayload
 from picker.pool.endpoint import Endpoint
-from picker.routing import roles
 from picker.routing.backlog import request_seconds
 from picker.routing.dispatch import Dispatch
-from picker.routing.fair_queue import FairQueue, Lane, Ticket, Verdict, Waiter
+from picker.routing.fair_queue import FairQueue, Ticket, Verdict, Waiter
 from picker.routing.headroom import Headroom
+from picker.routing.lanes import LaneKeeper, lane_of
 from picker.routing.matching import match
 from picker.routing.queue_limits import QueueLimits
-from picker.routing.room import Options, Room, options_of
+from picker.routing.room import Options, Room, decoding, options_of
 from picker.routing.router import Router
-from picker.routing.warmth import Warmth, warmth_of
+from picker.routing.warmth import warmth_of
 
 MAX_SUMMARY_ROWS = 50
-MAX_MOVES_PER_PUMP = 16  # when the pool changes, every request changes lane; that is spread over many pumps
 
 # Told of each wait that ends: the request, the seconds, and the verdict, or None if the client left.
 WaitObserver = Callable[[Ticket, float, Verdict | None], None]
@@ -37,10 +36,10 @@ class Admission:
         self.limits = limits  # may be replaced at any time
         self.queue = FairQueue()
         self.on_wait: WaitObserver | None = None
+        self._lanes = LaneKeeper(self.queue, router)
         self._headroom = Headroom()
         self._held: dict[Endpoint, int] = {}  # as of the last pump; see Room
         self._arrivals = itertools.count()
-        self._moves_left = 0
         self._now = 0.0
         self._empty_since: float | None = None
         self._last_empty_at = -math.inf
@@ -84,20 +83,23 @@ class Admission:
         self._held.clear()
         if not self.queue.waiters:
             self._empty_since = None
-        elif self._pool_is_empty:
+            self._lanes.forget()
+            return
+        patience, pool_patience = self.limits.timeout_seconds, self.limits.empty_pool_seconds
+        if self._pool_is_empty:
             self._empty_since = now if self._empty_since is None else self._empty_since
             self._last_empty_at = now
-            if (arrived_by := now - self.limits.empty_pool_seconds) >= self._empty_since:
-                self._expire(arrived_by, "no_endpoints", "The pool stayed empty.")
-        else:
-            self._empty_since, self._moves_left = None, MAX_MOVES_PER_PUMP
-            # Time spent waiting for the first pod has its own limit.
-            if (arrived_by := now - self.limits.timeout_seconds) >= self._last_empty_at:
-                self._expire(
-                    arrived_by, "queue_timeout", "No endpoint had room within the queue's time limit."
-                )
-            while self._advance(now):
-                self._held.clear()
+            self._lanes.forget()
+            if now - pool_patience >= self._empty_since:
+                self._expire(now - pool_patience, "no_endpoints", "The pool stayed empty.")
+            return
+        self._empty_since = None
+        if now - patience < self._last_empty_at:  # time spent waiting for a first pod has its own limit
+            patience += pool_patience
+        self._expire(now - patience, "queue_timeout", "No endpoint had room within the queue's time limit.")
+        self._lanes.take_turn(now)
+        while self._advance(now):
+            self._held.clear()
 
     def close(self, now: float) -> None:
         """Answers all that wait. From now on, a request is routed at once or refused."""
@@ -122,7 +124,7 @@ class Admission:
     def _pool_is_empty(self) -> bool:
         """In a scale from zero, a prefill pod may be ready before any that decodes."""
         ready = self.router.pool.ready
-        return not (roles.decoders(ready) if self.limits.empty_pool_seconds else ready)
+        return not (decoding(ready, self.router.policy) if self.limits.empty_pool_seconds else ready)
 
     def _on_arrival(self, ticket: Ticket, now: float) -> Dispatch | Waiter:
         """Raises RejectedError."""
@@ -163,54 +165,40 @@ class Admission:
         work = request_seconds(ticket.demand, warmth.cached_tokens, options.eligible)
         # With no target, the time limit is the deadline, so that requests with one cannot starve it.
         deadline = ticket.arrived_at + min(ticket.hints.targets.ttft or math.inf, self.limits.timeout_seconds)
-        return Waiter(
-            ticket, self._lane(ticket.demand, warmth, options), warmth, work, (deadline, next(self._arrivals))
-        )
-
-    def _lane(self, demand: Demand, warmth: Warmth, options: Options) -> Lane:
-        splits = options.prefillers and options.decoders
-        splits_it = splits and self.router.would_split(demand, options.decoders[0], warmth.cached_tokens)
-        prefillers = options.prefillers if splits_it else ()
-        return Lane(frozenset(options.decoders), frozenset(prefillers), demand.hints.priority)
+        lane = lane_of(ticket.demand, warmth, options, self.router)
+        return Waiter(ticket, lane, warmth, work, (deadline, next(self._arrivals)))
 
     def _advance(self, now: float) -> bool:
         """Whether it changed the queue. If not, `_held` is complete."""
         room = self._room(now)
+        if not room.has_any(self.router.pool.ready):
+            return False
         for first in self.queue.heads():
-            ticket = first.ticket
+            waiter = first
             try:
-                options = options_of(ticket.demand, ticket.subset, self.router, now)
+                options = self._lanes.check(first, now)
+                if not options.decoders:  # routing says why
+                    self._release(first.ticket, options, options.eligible)
+                    return True
+                if found := match(self.queue.alongside(first), options, room, now, paced=True):
+                    waiter, lane = found.waiter, found.waiter.lane
+                    own = options if waiter is first else self._lanes.check(waiter, now)
+                    if waiter.lane is lane:
+                        self._release(waiter.ticket, own, found.pods)
+                    return True
             except RejectedError as error:  # its pods have left, or the first to come serve another model
-                self._conclude(ticket, error.with_traceback(None))
+                self._conclude(waiter.ticket, error.with_traceback(None))
                 return True
-            lane = self._lane(ticket.demand, first.warmth, options)
-            if lane != first.lane and self._moves_left:
-                self._moves_left -= 1
-                self.queue.move(first, lane)
-                return True
-            if not options.decoders:  # routing says why
-                self._release(ticket, options, options.eligible)
-                return True
-            line = self.queue.alongside(first) if lane == first.lane else [replace(first, lane=lane)]
-            if found := match(line, options, room, now, paced=True):
-                self._release(found.ticket, options, found.pods)
-                return True
-            self._hold(lane, options, room)
+            # Later requests keep off the pods that it waits for, or short prompts could starve a long one.
+            for endpoint in room.awaited(options, first.lane.priority, split=bool(first.lane.prefillers)):
+                self._held.setdefault(endpoint, first.lane.priority)
         return False
-
-    def _hold(self, lane: Lane, options: Options, room: Room) -> None:
-        """Keeps later requests off the pods that it waits for, or short prompts could starve a long one."""
-        awaits_decoder = not lane.prefillers or room.allowances(options.prefillers, lane.priority)
-        for endpoint in lane.decoders if awaits_decoder else lane.prefillers:
-            self._held.setdefault(endpoint, lane.priority)
 
     def _release(self, ticket: Ticket, options: Options, pods: Collection[Endpoint]) -> None:
         hints = ticket.hints._replace(queued_seconds=self._waited(ticket))
         verdict: Verdict
         try:
-            # One that overtook the first of its lane may be for another model than `options` were found for.
-            own = options._replace(eligible=self.router.eligible(ticket.demand, ticket.subset))
-            verdict = self._book(replace(ticket.demand, at=self._now, hints=hints), own, pods)
+            verdict = self._book(replace(ticket.demand, at=self._now, hints=hints), options, pods)
         except RejectedError as error:
             verdict = error.with_traceback(None)
         except Exception:
@@ -219,7 +207,7 @@ class Admission:
         self._conclude(ticket, verdict)
 
     def _book(self, demand: Demand, options: Options, pods: Collection[Endpoint]) -> Dispatch:
-        among = options.narrowed_to(pods) or options.eligible
+        among = options.narrowed_to(pods)
         try:
             return self.router.book(demand, among)
         except RejectedError as error:

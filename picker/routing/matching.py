@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from picker.pool.endpoint import Endpoint
-from picker.routing.fair_queue import Ticket, Waiter
+from picker.routing.fair_queue import Waiter
 from picker.routing.room import Options, Room
 from picker.routing.saturation import takes_backlog
 
@@ -16,7 +16,7 @@ MAX_OVERTAKERS = 256
 
 
 class Match(NamedTuple):
-    ticket: Ticket
+    waiter: Waiter
     pods: list[Endpoint]  # to decode on, and to run its prompt
 
 
@@ -24,19 +24,21 @@ def match(line: Sequence[Waiter], options: Options, room: Room, now: float, *, p
     """`line` is one tenant's requests in one lane, by deadline. `paced` is for those that have waited."""
     first, priority = line[0], line[0].lane.priority
     decoders = room.allowances(options.decoders, priority)
+    prefillers = list(room.allowances(options.prefillers, priority))
     if paced:
         decoders = {each: seconds for each, seconds in decoders.items() if takes_backlog(each, now)}
+        prefillers = [each for each in prefillers if takes_backlog(each, now)]
     if not decoders:
         return None
-    prefillers = list(room.allowances(options.prefillers, priority))
     if first.lane.prefillers:  # its prompt stalls nobody on the pod that decodes
-        return Match(first.ticket, [*decoders, *prefillers]) if prefillers else None
-    if first.ticket.hints.targets.ttft is None:
-        most_seconds = max(decoders.values())
-        for waiter in islice(line, MAX_OVERTAKERS):
-            if waiter.rank[0] > first.rank[0] + OVERTAKING_SECONDS:
-                break
-            if waiter.warmth.warm_seconds < most_seconds and (warm := waiter.warmth.warm_among(decoders)):
-                return Match(waiter.ticket, [*warm, *prefillers])
+        return Match(first, [*decoders, *prefillers]) if prefillers else None
+    most_seconds = max(decoders.values())
+    for waiter in islice(line, MAX_OVERTAKERS):
+        if waiter.rank[0] > first.rank[0] + OVERTAKING_SECONDS:
+            break
+        if waiter.warmth.warm_seconds < most_seconds and (warm := waiter.warmth.warm_among(decoders)):
+            return Match(waiter, [*warm, *prefillers])
+        if waiter.ticket.hints.targets.ttft:
+            break
     fitting = first.warmth.any_among(decoders)
-    return Match(first.ticket, [*fitting, *prefillers]) if fitting else None
+    return Match(first, [*fitting, *prefillers]) if fitting else None

@@ -27,17 +27,23 @@ class QueueLimits:
         whole, band = Size(self.max_requests, self.max_bytes), self.bands.get(own, self.default_band)
         if newest.size_bytes > min(whole.size_bytes, band.size_bytes):
             yield newest
+            return
         # Lower priorities go last, or it could push them out only to be refused itself.
-        yield from _past(band, queue, lambda priority: priority == own, newest)
-        yield from _past(whole, queue, lambda priority: priority >= own, newest)
-        yield from _past(whole, queue, lambda priority: True, newest)
+        steps: list[tuple[Size, Callable[[int], bool]]] = [
+            (band, lambda priority: priority == own),
+            (whole, lambda priority: priority >= own),
+            (whole, lambda priority: True),
+        ]
+        for most, of in [(_at_least_as_before(limit, queue.size(of), newest), of) for limit, of in steps]:
+            while newest in queue.waiters:
+                size = queue.size(of)
+                if size.requests <= most.requests and size.size_bytes <= most.size_bytes:
+                    break
+                yield queue.most_expendable(of, by_bytes=size.size_bytes > most.size_bytes)
 
 
-def _past(limit: Size, queue: FairQueue, of: Callable[[int], bool], newest: Ticket) -> Iterator[Ticket]:
-    # After a reload has lowered the limits, the queue only stops growing: those in it keep their places.
-    size = queue.size(of)
-    most_requests = max(limit.requests, size.requests - 1)
-    most_bytes = max(limit.size_bytes, size.size_bytes - newest.size_bytes)
-    while newest in queue.waiters and (size.requests > most_requests or size.size_bytes > most_bytes):
-        yield queue.most_expendable(of, by_bytes=size.size_bytes > most_bytes)
-        size = queue.size(of)
+def _at_least_as_before(limit: Size, size: Size, newest: Ticket) -> Size:
+    """After a reload has lowered the limits, the queue only stops growing: those in it keep their places."""
+    return Size(
+        max(limit.requests, size.requests - 1), max(limit.size_bytes, size.size_bytes - newest.size_bytes)
+    )

@@ -8,6 +8,7 @@ from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 from picker.routing import eligibility, roles, saturation
 from picker.routing.headroom import Headroom
+from picker.routing.policy import Policy
 from picker.routing.router import Router
 
 # A config's saturation detector: whether a pod has room.
@@ -22,19 +23,30 @@ class Options(NamedTuple):
     prefillers: list[Endpoint]
 
     def narrowed_to(self, pods: Collection[Endpoint]) -> list[Endpoint]:
-        """One that is in neither list stays, as a config's own prefill profile may want it."""
+        """One that is in neither list stays, for the policy's own filters to rule out."""
         closed = {*self.decoders, *self.prefillers}.difference(pods)
         return [each for each in self.eligible if each not in closed]
 
 
 def options_of(demand: Demand, subset: Collection[str] | None, router: Router, now: float) -> Options:
     """Raises RejectedError if no endpoint is eligible."""
-    eligible = router.eligible(demand, subset)
-    decoders = roles.decoders(eligible)
-    splits = len(decoders) < len(eligible) and (router.policy.by_role or router.policy.split)
-    for permit in router.policy.permits:
-        decoders = [each for each in decoders if permit(demand, each)]
-    return Options(eligible, decoders, eligibility.working(roles.prefillers(eligible), now) if splits else [])
+    eligible, policy = router.eligible(demand, subset), router.policy
+    decoders = decoding(eligible, policy)
+    if policy.split:
+        prefillers = _permitted(demand, eligible, policy.split.prefill)
+    else:
+        prefillers = roles.prefillers(eligible) if len(decoders) < len(eligible) else []
+    return Options(eligible, _permitted(demand, decoders, policy), eligibility.working(prefillers, now))
+
+
+def decoding(endpoints: list[Endpoint], policy: Policy) -> list[Endpoint]:
+    return roles.decoders(endpoints) if policy.by_role or policy.split else endpoints
+
+
+def _permitted(demand: Demand, endpoints: list[Endpoint], policy: Policy) -> list[Endpoint]:
+    for permit in policy.permits:
+        endpoints = [each for each in endpoints if permit(demand, each)]
+    return endpoints
 
 
 class Room:
@@ -57,7 +69,7 @@ class Room:
 
     def is_full(self, pods: list[Endpoint]) -> bool:
         """Not if there are none: routing then says why."""
-        return bool(pods) and not any(map(self._has_room, eligibility.healthy(pods, self._now)))
+        return bool(pods) and not self.has_any(eligibility.healthy(pods, self._now))
 
     def allowances(self, pods: list[Endpoint], priority: int) -> dict[Endpoint, float]:
         """Those that can take more, with the seconds of prefill that each may be given."""
@@ -70,6 +82,16 @@ class Room:
             for each in filter(self._has_room, unheld)
             if (seconds := self._headroom.prefill_allowance(priority, each, self._now)) > 0
         }
+
+    def has_any(self, pods: list[Endpoint]) -> bool:
+        return any(map(self._has_room, pods))
+
+    def awaited(self, options: Options, priority: int, *, split: bool) -> list[Endpoint]:
+        """The pods that stand between a blocked request and its release."""
+        prefillers = self.allowances(options.prefillers, priority) if split else {}
+        if split and not any(saturation.takes_backlog(each, self._now) for each in prefillers):
+            return options.prefillers
+        return eligibility.healthy(options.decoders, self._now)
 
     def _is_held(self, endpoint: Endpoint, priority: int) -> bool:
         return self._held.get(endpoint, -math.inf) >= priority

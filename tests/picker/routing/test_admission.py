@@ -302,9 +302,29 @@ def test_after_a_scale_from_zero_each_request_waits_only_for_its_own_pods():
         desk.submit(number, 30_000, first=number, headers={"zone": "a"})
     desk.submit("b", headers={"zone": "b"})
     join(desk, {"zone": "a"}, {"zone": "b"})
-    for _ in range(3):
-        desk.wait(0.1)
+    desk.wait(0.1)
     assert desk.served == [0, 1, "b"]
+
+
+def test_a_request_behind_another_models_finds_a_pod_that_joins_for_its_own():
+    desk = Desk()
+    desk.router.pool.ready[0].models = ServedModels(frozenset("ab"))
+    for name in ("a1", "a2", "b1", "b2"):
+        desk.submit(name, model=name[0])
+    desk.router.pool.update([EndpointSpec(address(number)) for number in range(2)], 0)
+    desk.router.pool.ready[1].models = ServedModels(frozenset("b"))
+    desk.wait(0.1)
+    assert desk.served == ["a1", "b1"]
+
+
+def test_a_pool_that_keeps_emptying_holds_nobody_for_ever():
+    desk = Desk(empty_pool_seconds=30, timeout_seconds=60)
+    desk.admission.limits = replace(desk.admission.limits, has_room=lambda pod: False)
+    desk.submit("waiting")
+    for pods in (0, 1) * 5:
+        desk.router.pool.update([EndpointSpec(address(0))][:pods], desk.now)
+        desk.wait(10)
+    assert desk.refused == {"waiting": "queue_timeout"}
 
 
 def test_a_request_that_cannot_fit_pushes_nobody_out_and_nor_does_a_lowered_limit():
