@@ -16,6 +16,10 @@ class Costs(NamedTuple):
     def prefill_seconds(self, tokens: float, attention: float) -> float:
         return self.token * tokens + self.attention * attention
 
+    def prompt_seconds(self, prompt_tokens: int, uncached_tokens: int, prompts: int = 1) -> float:
+        """The prefill of one request."""
+        return self.prefill_seconds(uncached_tokens, attention_of(prompt_tokens, uncached_tokens, prompts))
+
     def step_seconds(self, sequences: float, context_tokens: float) -> float:
         return self.step + self.token * sequences + self.context * context_tokens
 

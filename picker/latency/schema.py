@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from picker.latency.costs import Costs, attention_of
+from picker.latency.costs import Costs
 from picker.latency.features import Snapshot, pod_type_of
 
 MAX_BULK_ROWS = 10_000
@@ -44,7 +44,7 @@ class Query(Struct, kw_only=True):
             pod_type=pod_type_of(self.pod_type),
             requests_in_flight=requests,
             base_step_seconds=_NOMINAL.step_seconds(requests + 1, prompt),
-            own_prefill_seconds=_NOMINAL.prefill_seconds(uncached, attention_of(prompt, uncached)),
+            own_prefill_seconds=_NOMINAL.prompt_seconds(prompt, uncached),
             backlog_seconds=_NOMINAL.prefill_seconds(prefill, 0),
             context_seconds=_NOMINAL.context * (prefill + decode),
         )

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from picker.latency.costs import attention_of
 from picker.latency.features import Measure, Snapshot, pod_type_of
 from picker.latency.predictor import Models, Predictor
 from picker.load.demand import NO_TARGETS, Demand
@@ -122,9 +121,7 @@ class SloRouting:
             pod_type=pod_type_of("prefill" if role in PREFILL_ONLY_ROLES else role),
             requests_in_flight=ledger.requests,
             base_step_seconds=costs.step_seconds(ledger.sequences + demand.sequences, prompt_tokens),
-            own_prefill_seconds=costs.prefill_seconds(
-                uncached, attention_of(prompt_tokens, uncached, demand.prompts)
-            ),
+            own_prefill_seconds=costs.prompt_seconds(prompt_tokens, uncached, demand.prompts),
             backlog_seconds=max(0.0, backlog - max(0.0, demand.at - ledger.prefilling_since)),
             context_seconds=costs.context * (ledger.context_tokens + endpoint.outside.context_tokens),
             prefill_share=recent_prefill.as_of(demand.at),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from picker.latency.costs import Costs, attention_of
+from picker.latency.costs import Costs
 from picker.load.demand import Demand
 from picker.load.ledger import Lease
 from picker.pool.endpoint import Endpoint
@@ -11,8 +11,8 @@ from picker.pool.endpoint import Endpoint
 def request_seconds(demand: Demand, cached_tokens: int, endpoints: Sequence[Endpoint]) -> float:
     costs = endpoints[0].speed.pool_costs if endpoints else Costs()
     uncached = demand.prompt_tokens - cached_tokens
-    attention = attention_of(demand.prompt_tokens, uncached, max(1, demand.prompts))
-    return costs.prefill_seconds(uncached, attention) + _decode_seconds(costs, demand, 0)
+    prefill = costs.prompt_seconds(demand.prompt_tokens, uncached, max(1, demand.prompts))
+    return prefill + _decode_seconds(costs, demand, 0)
 
 
 def booked_seconds(endpoint: Endpoint) -> float:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from picker.latency.costs import attention_of
 from picker.load.demand import Demand
 from picker.routing.policy import Candidate
 from picker.routing.scorers import adapter_readiness
@@ -54,7 +53,7 @@ def outlook_of(demand: Demand, candidate: Candidate) -> Outlook:
         done,
         # The size of an outsider's prompt is unknown; this request's is the guess at hand.
         booked - done + costs.token * outside.waiting * demand.prompt_tokens,
-        costs.prefill_seconds(uncached, attention_of(demand.prompt_tokens, uncached, demand.prompts)),
+        costs.prompt_seconds(demand.prompt_tokens, uncached, demand.prompts),
     )
 
 

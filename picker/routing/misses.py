@@ -6,7 +6,7 @@ to make them up. So each stall maps to a length, and the learnt lengths turn tha
 
 from typing import NamedTuple
 
-from picker.latency.costs import Costs, attention_of
+from picker.latency.costs import Costs
 from picker.load.demand import Demand
 from picker.load.ledger import Lease
 from picker.routing.delay import Outlook
@@ -45,7 +45,7 @@ def added_misses(demand: Demand, outlook: Outlook) -> Misses:
 
 def _ttft_target(demand: Demand, costs: Costs) -> float:
     tokens = demand.prompt_tokens
-    cold = costs.prefill_seconds(tokens, attention_of(tokens, tokens, demand.prompts))
+    cold = costs.prompt_seconds(tokens, tokens, demand.prompts)
     return demand.targets.ttft or TTFT_ALLOWANCE_SECONDS + 2 * cold
 
 

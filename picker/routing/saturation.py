@@ -22,9 +22,7 @@ def takes_backlog(endpoint: Endpoint, now: float) -> bool:
     since = now - UNSIZED_PACE_SECONDS
     if endpoint.report.waiting is not None:  # then a scrape tells as soon as it has had enough
         since = max(since, endpoint.reported_at)
-    fresh = sum(
-        1 for _ in takewhile(lambda lease: lease.started_at > since, reversed(endpoint.ledger.leases))
-    )
+    fresh = len(list(_started_after(endpoint, since)))
     return fresh < MAX_WAITING + (endpoint.ledger.requests - fresh) // 2
 
 
@@ -44,7 +42,11 @@ def _fullness(endpoint: Endpoint) -> float:
 
 
 def _since_scrape(endpoint: Endpoint) -> Iterator[Lease]:
-    return takewhile(lambda lease: lease.started_at > endpoint.reported_at, reversed(endpoint.ledger.leases))
+    return _started_after(endpoint, endpoint.reported_at)
+
+
+def _started_after(endpoint: Endpoint, at: float) -> Iterator[Lease]:
+    return takewhile(lambda lease: lease.started_at > at, reversed(endpoint.ledger.leases))
 
 
 def prefill_seconds(endpoint: Endpoint) -> float:

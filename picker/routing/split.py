@@ -26,7 +26,7 @@ class Placement(NamedTuple):
 def place(
     policy: Policy, demand: Demand, endpoints: list[Endpoint], min_tokens: int, random: Random
 ) -> Placement:
-    may_split = min_tokens > 0 and _can_be_handed_off(demand)
+    may_split = _may_split(demand, min_tokens)
     if policy.split:
         return _as_configured(policy, policy.split, demand, endpoints, random, may_split=may_split)
     decoders = roles.decoders(endpoints) if policy.by_role else endpoints
@@ -57,7 +57,7 @@ def place(
 
 def would_split(policy: Policy, demand: Demand, decoder: Candidate, min_tokens: int) -> bool:
     """If it were decoded there, and a prefill pod were ready."""
-    if not (min_tokens > 0 and _can_be_handed_off(demand)):
+    if not _may_split(demand, min_tokens):
         return False
     if policy.split:
         return policy.split.decider(demand, decoder)
@@ -90,9 +90,10 @@ def _as_configured(
     return Placement(ranking, None if prefiller is decoder.endpoint else prefiller)
 
 
-def _can_be_handed_off(demand: Demand) -> bool:
+def _may_split(demand: Demand, min_tokens: int) -> bool:
     """A hand-off carries the blocks of one prompt."""
-    return demand.api in _GENERATING_APIS and demand.prompts == 1 and demand.max_output_tokens != 0
+    generates = demand.api in _GENERATING_APIS and demand.max_output_tokens != 0
+    return min_tokens > 0 and generates and demand.prompts == 1
 
 
 def _candidates(demand: Demand, endpoints: list[Endpoint]) -> list[Candidate]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from picker.latency.costs import Costs, attention_of
+from picker.latency.costs import Costs
 from picker.load.demand import Demand
 from picker.pool.endpoint import Endpoint
 from picker.routing.cached import cached_tokens_on
@@ -30,11 +30,6 @@ def warmth_of(demand: Demand, pods: Sequence[Endpoint]) -> Warmth:
     uncached = {each: tokens - cached_tokens_on(each, demand) for each in pods}
     least = min(uncached.values(), default=tokens)
     warm = frozenset(each for each in pods if uncached[each] <= 2 * least + NEGLIGIBLE_TOKENS)
-
-    def seconds(count: int) -> float:
-        return costs.prefill_seconds(count, attention_of(tokens, count, max(1, demand.prompts)))
-
     most = max(uncached.values(), default=tokens)
-    return Warmth(
-        tokens - least, warm if len(warm) < len(pods) else frozenset(), seconds(least), seconds(most)
-    )
+    seconds = (costs.prompt_seconds(tokens, count, max(1, demand.prompts)) for count in (least, most))
+    return Warmth(tokens - least, warm if len(warm) < len(pods) else frozenset(), *seconds)
